@@ -23,7 +23,7 @@ from fixtures.trainer.ranks import run_ranks
 from fixtures.trainer.timing import TRACED_STEPS, Timing, time_interleaved
 from fixtures.trainer.train import Setup, train
 from tracelens import TracelensError
-from tracelens.advice.plan import Plan, read_plan, write_plan
+from tracelens.model.plan import Plan, read_plan, write_plan
 from tracelens.model.terms import Flavour
 
 BASELINE = "unbucketed"

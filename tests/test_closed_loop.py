@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracelens.advice.plan import Plan, Prediction, write_plan
+from tracelens.model.plan import Plan, Prediction, write_plan
 from tracelens.model.terms import Flavour
 
 pytest.importorskip("torch")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tracelens.analysis import Analysis
-    from tracelens.integrations.apply import compile_options
-    from tracelens.integrations.capture import capture
-    from tracelens.integrations.fsdp2 import apply_fsdp2
     from tracelens.model.errors import TracelensError
     from tracelens.model.run import Run
     from tracelens.pipeline import load
+    from tracelens.training.apply import compile_options
+    from tracelens.training.capture import capture
+    from tracelens.training.fsdp2 import apply_fsdp2
 
 __version__ = "0.1.0"
 __all__ = ["Analysis", "Run", "TracelensError", "apply_fsdp2", "capture", "compile_options", "load"]
@@ -20,9 +20,9 @@ _HOMES = {
     "Analysis": "analysis",
     "Run": "model.run",
     "TracelensError": "model.errors",
-    "apply_fsdp2": "integrations.fsdp2",
-    "capture": "integrations.capture",
-    "compile_options": "integrations.apply",
+    "apply_fsdp2": "training.fsdp2",
+    "capture": "training.capture",
+    "compile_options": "training.apply",
     "load": "pipeline",
 }
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.drawn import Drawn
 from tracelens.advice import communication, host
-from tracelens.advice.plan import Plan
 from tracelens.advice.snippets import Layout, snippet
+from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
 from tracelens.whatif import Edit
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from tests.drawn import Drawn
-from tracelens.advice.plan import read_plan
 from tracelens.cli import main
+from tracelens.model.plan import read_plan
 
 COMMANDS = ("summary", "buckets", "predict", "recommend")
 

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import polars as pl
 
-from tracelens.advice import plan as plans
 from tracelens.advice.budget import Budget, memory_budget
 from tracelens.advice.communication import WORTH_CHANGING, is_worthwhile, recommend_communication, schedule_owned
 from tracelens.advice.host import recommend_host
@@ -15,6 +14,7 @@ from tracelens.advice.snippets import FSDP2, Layout, snippet
 from tracelens.advice.verdict import Verdict, judge
 from tracelens.analysis import Analysis
 from tracelens.analysis.stragglers import NOTABLE, Straggler
+from tracelens.model import plan as plans
 from tracelens.model import units
 from tracelens.model.terms import ROOT_MODULE, Cause, Flavour, IdleCause, Traffic
 from tracelens.whatif import Edit, Inapplicable, Prediction, Predictor

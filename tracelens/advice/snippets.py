@@ -3,9 +3,9 @@
 from pprint import pformat
 from typing import NamedTuple
 
-from tracelens.advice.options import inductor_snippet
-from tracelens.advice.plan import Plan
+from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
+from tracelens.training.inductor_options import inductor_snippet
 from tracelens.whatif import Edit
 
 FSDP2 = (Flavour.FSDP2, Flavour.FSDP2_COMPILED)

@@ -41,8 +41,8 @@ def compare(
 
     Example: tracelens compare traces/before traces/after --fail-above 5
     """
-    from tracelens.advice.plan import read_plan
     from tracelens.compare import compare as compare_runs
+    from tracelens.model.plan import read_plan
     from tracelens.report.comparison_document import comparison_document
     from tracelens.report.comparison_text import comparison_text
 

@@ -53,7 +53,7 @@ def recommend(
 
 def save_plan(diagnosis: "Diagnosis", prediction: "Prediction | None", path: Path) -> list[str]:
     """Write the plan, or return the warning that says why not."""
-    from tracelens.advice.plan import write_plan
+    from tracelens.model.plan import write_plan
     from tracelens.model.units import printable
 
     if prediction is None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tracelens.advice.diagnosis import Diagnosis
-from tracelens.advice.plan import PlanSource, as_plan
 from tracelens.analysis import Analysis
 from tracelens.compare.noise import ENOUGH_SAMPLES, Noise, measure_noise
 from tracelens.compare.plan_check import PlanCheck, check_plan
@@ -14,6 +13,7 @@ from tracelens.compare.rows import SMALLEST_MOVE, Row, beyond, figure_rows, move
 from tracelens.compare.settings import Setting, compare_settings
 from tracelens.compare.waterfall import Bar, waterfall
 from tracelens.model.errors import TracelensError
+from tracelens.model.plan import PlanSource, as_plan
 from tracelens.model.units import count, duration, percent
 
 Verdict = Literal["faster", "slower", "unclear"]

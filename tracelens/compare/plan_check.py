@@ -6,8 +6,6 @@ from typing import Literal
 
 import polars as pl
 
-from tracelens.advice.options import OVERLAP
-from tracelens.advice.plan import Plan, Prediction
 from tracelens.analysis import Analysis
 from tracelens.analysis.buckets import PARAMETER_TRAFFIC
 from tracelens.compare.noise import Noise
@@ -15,8 +13,10 @@ from tracelens.compare.rows import signed
 from tracelens.compare.schedule import collectives_per_step, prefetch_depth, shown_step
 from tracelens.compare.settings import captured
 from tracelens.model import units
+from tracelens.model.plan import Plan, Prediction
 from tracelens.model.run import Run
 from tracelens.model.terms import REDUCTIONS, SCALARS, Flavour, Kind, Phase, Traffic
+from tracelens.training.inductor_options import OVERLAP
 
 Applied = Literal["yes", "partly", "no", "unknown"]
 Outcome = Literal["within range", "within noise", "better", "worse", "untested"]

@@ -1,1 +1,1 @@
-"""Bridges to optional libraries, each imported only when used."""
+"""HolisticTraceAnalysis, imported only when it is used."""

@@ -7,10 +7,10 @@ import orjson
 
 from tracelens import __version__
 from tracelens.advice.diagnosis import Diagnosis
-from tracelens.advice.plan import PlanSource
 from tracelens.compare import Comparison, compare
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
+from tracelens.model.plan import PlanSource
 from tracelens.report import html, markdown, spreadsheet
 from tracelens.report.comparison_document import comparison_document
 from tracelens.report.documents import Document, buckets_document, recommendations_document, summary_document

@@ -2,8 +2,8 @@ import pytest
 
 from tests.tui.driving import opened, press, screen_text
 from tracelens.advice.diagnosis import Diagnosis
-from tracelens.advice.plan import read_plan
 from tracelens.analysis import Analysis
+from tracelens.model.plan import read_plan
 from tracelens.model.units import duration
 from tracelens.whatif import Edit, Prediction
 

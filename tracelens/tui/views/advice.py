@@ -13,8 +13,8 @@ from textual.content import Content
 from textual.highlight import highlight
 
 from tracelens.advice.budget import Budget
-from tracelens.advice.plan import write_plan
 from tracelens.advice.recommendation import Recommendation
+from tracelens.model.plan import write_plan
 from tracelens.model.units import printable, size
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.bars import muted, plain, wrapped

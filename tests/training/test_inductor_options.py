@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracelens.advice.options import inductor_options, inductor_snippet
-from tracelens.advice.plan import Plan
+from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
+from tracelens.training.inductor_options import inductor_options, inductor_snippet
 
 simple = partial(Plan, flavour=Flavour.SIMPLE_FSDP)
 PLANS = [

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from tracelens.advice.plan import Plan, Prediction, as_plan, read_plan, write_plan
 from tracelens.model.errors import TracelensError
+from tracelens.model.plan import Plan, Prediction, as_plan, read_plan, write_plan
 from tracelens.model.terms import Flavour
 
 FIELDS = {"version": 1, "flavour": "SimpleFSDP", "on_cpu": True, "bucket_mb": 4, "reorder": True}

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 import tracelens
-from tracelens.advice.options import inductor_snippet
-from tracelens.advice.plan import as_plan
+from tracelens.model.plan import as_plan
+from tracelens.training.inductor_options import inductor_snippet
 
 torch = pytest.importorskip("torch")
 

@@ -6,11 +6,11 @@ from typing import Any
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import get_custom_graph_passes
 
-from tracelens.advice.options import inductor_options, needs_bucket_pass
-from tracelens.advice.plan import Plan, PlanSource, as_plan
-from tracelens.integrations.graph_passes import BucketPass, ReduceDtypePass, ReshardPass
 from tracelens.model.errors import TracelensError
+from tracelens.model.plan import Plan, PlanSource, as_plan
 from tracelens.model.terms import Flavour
+from tracelens.training.graph_passes import BucketPass, ReduceDtypePass, ReshardPass
+from tracelens.training.inductor_options import inductor_options, needs_bucket_pass
 
 
 def compile_options(plan: PlanSource) -> dict[str, Any]:

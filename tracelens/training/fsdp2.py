@@ -9,11 +9,11 @@ import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn import Module
 
-from tracelens.advice.plan import Plan, PlanSource, as_plan
-from tracelens.integrations.module_names import plain_name
 from tracelens.model.errors import TracelensError
+from tracelens.model.plan import Plan, PlanSource, as_plan
 from tracelens.model.terms import Flavour
 from tracelens.model.units import count
+from tracelens.training.module_names import plain_name
 
 
 def apply_fsdp2(model: Module, plan: PlanSource, **fully_shard_options: Any) -> Module:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._inductor import config as inductor_config
 
-from tracelens.integrations.module_names import plain_name
+from tracelens.training.module_names import plain_name
 
 FACTS_VERSION = 1
 

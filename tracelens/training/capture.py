@@ -14,10 +14,10 @@ from typing import Any
 import orjson
 import torch
 
-from tracelens.integrations.facts import run_facts
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
 from tracelens.model.units import count
+from tracelens.training.facts import run_facts
 
 GZIP_LEVEL = 3  # training stands still while the file is written
 

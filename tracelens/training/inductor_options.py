@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tracelens.advice.plan import Plan
+from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
 
 SCHEDULER_PASSES = (

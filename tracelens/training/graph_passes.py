@@ -12,9 +12,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tracelens.advice.plan import Plan
-from tracelens.integrations import module_names
+from tracelens.model.plan import Plan
 from tracelens.model.units import MIB
+from tracelens.training import module_names
 
 _NO_CAP_MB = 2.0**40
 

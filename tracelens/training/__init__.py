@@ -1,0 +1,1 @@
+"""All that runs inside a training job. It imports neither polars nor Textual."""
