@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracelens.model.plan import Plan, Prediction, write_plan
+from tracelens.model.plan import Plan, StoredPrediction, write_plan
 from tracelens.model.terms import Flavour
 
 pytest.importorskip("torch")
@@ -10,7 +10,7 @@ pytest.importorskip("torch")
 from benchmarks import closed_loop
 from fixtures.trainer.timing import Timing
 
-PREDICTION = Prediction(
+PREDICTION = StoredPrediction(
     ratio=0.66,
     ratio_range=(0.6, 0.7),
     measured_step_us=1000.0,

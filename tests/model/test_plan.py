@@ -4,11 +4,28 @@ import numpy as np
 import pytest
 
 from tracelens.model.errors import TracelensError
-from tracelens.model.plan import Plan, Prediction, as_plan, read_plan, write_plan
+from tracelens.model.plan import Plan, StoredPrediction, as_plan, read_plan, write_plan
 from tracelens.model.terms import Flavour
 
 FIELDS = {"version": 1, "flavour": "SimpleFSDP", "on_cpu": True, "bucket_mb": 4, "reorder": True}
 PLAN = Plan(flavour=Flavour.SIMPLE_FSDP, on_cpu=True, bucket_mb=4, reorder=True)
+
+
+def exact(members=(0, 1), verbs=("issue", "wait"), bucket=0, place=None):
+    graph = {
+        "gathers": [{"elements": 8, "name": "a.weight"}, {"elements": 4}],
+        "buckets": [{"operation": "gather", "members": list(members)}],
+        "actions": [{"verb": verb, "bucket": bucket, "place": place or {"anchor": "start"}} for verb in verbs],
+    }
+    return FIELDS | {"version": 2, "schedule": {"graphs": [graph]}}
+
+
+def test_a_schedule_makes_a_plan_version_2_and_survives_the_file(tmp_path):
+    plan = Plan(flavour=Flavour.SIMPLE_FSDP, on_cpu=True, schedule=as_plan(exact()).schedule)
+    write_plan(plan, tmp_path / "plan.json")
+    stored = json.loads((tmp_path / "plan.json").read_text())
+    assert (stored["version"], stored["schedule"]) == (2, exact()["schedule"])
+    assert read_plan(tmp_path / "plan.json") == plan
 
 
 def test_every_field_survives_the_file(tmp_path):
@@ -23,7 +40,7 @@ def test_every_field_survives_the_file(tmp_path):
         prefetch_order=("layers.0", "norm"),
         reshard_after_forward=False,
         reduce_dtype="bfloat16",
-        prediction=Prediction(
+        prediction=StoredPrediction(
             ratio=np.float64(0.75),
             ratio_range=(0.7, 0.8),
             measured_step_us=400.0,
@@ -50,7 +67,22 @@ def test_a_plan_saved_by_an_editor_reads_the_same(tmp_path, encoding):
         ("", "not JSON"),
         ("[1]", "no version"),
         ('{"traceEvents": []}', "no version"),
-        (json.dumps({"version": 2, "novelty": 1}), "version 2 plan.*upgrade"),
+        (json.dumps({"version": 3, "novelty": 1}), "version 3 plan.*1 and 2; upgrade"),
+        (json.dumps(FIELDS | {"version": "1"}), "must be the number 1 or 2"),
+        (json.dumps(FIELDS | {"flavour": "simplefsdp"}), "one of 'SimpleFSDP', 'FSDP2'"),
+        (json.dumps(exact() | {"version": 1}), "must have `version` 2"),
+        (json.dumps(exact() | {"flavour": "DDP"}), "needs compiled collectives"),
+        (json.dumps(exact() | {"schedule": {"graphs": []}}), "has no graphs"),
+        (json.dumps(exact(members=[0])), r"graphs\[0\]`: gather 1 is in 0 buckets"),
+        (json.dumps(exact(members=[0, 1, 1])), "gather 1 is in 2 buckets"),
+        (json.dumps(exact(members=[0, 1, 2])), "bucket 0 holds gather 2, and the graph lists 2"),
+        (json.dumps(exact(members=[])), "bucket 0 is empty"),
+        (json.dumps(exact(verbs=["wait", "issue"])), "bucket 0 must be issued once and then awaited once"),
+        (json.dumps(exact(verbs=["issue", "issue", "wait"])), "its actions are issue, issue, wait"),
+        (json.dumps(exact(bucket=1)), "action 0 names bucket 1, and the graph has 1"),
+        (json.dumps(exact(place={"anchor": "use", "member": 2})), "action 0 .* one of the 2 gathers"),
+        (json.dumps(exact(place={"anchor": "ready"})), "one of the 0 reductions"),
+        (json.dumps(exact(place={"anchor": "end", "member": 0})), "takes no `member`"),
         (json.dumps(FIELDS | {"bucket_size": 4}), "unknown field `bucket_size`"),
         (json.dumps(FIELDS | {"bucket_mb": 0}), "bucket_mb"),
         (json.dumps(FIELDS | {"bucket_mb": float("nan")}), "bucket_mb"),

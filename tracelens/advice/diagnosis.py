@@ -134,7 +134,8 @@ class Diagnosis:
             on_cpu=run.on_cpu,
             bucket_mb=edit.bucket_mb,
             first_buckets_mb=edit.first_buckets_mb,
-            reorder=bool(edit.reorder or edit.prefetch or keeps_order),
+            # Under FSDP2 `reorder` alone sets explicit prefetching.
+            reorder=bool(prefetch if wrapped else edit.reorder or edit.prefetch or keeps_order),
             prefetch=prefetch,
             module_groups=tuple(groups),
             prefetch_order=tuple(dict.fromkeys(order)) if wrapped and prefetch else (),
@@ -178,10 +179,10 @@ class Diagnosis:
         return ordered.select("rank", "start", "end").row(-1) if len(ordered) else None
 
 
-def _stored(prediction: Prediction) -> plans.Prediction | None:
+def _stored(prediction: Prediction) -> plans.StoredPrediction | None:
     if prediction.ratio is None or prediction.ratio_range is None:
         return None
-    return plans.Prediction(
+    return plans.StoredPrediction(
         ratio=prediction.ratio,
         ratio_range=prediction.ratio_range,
         measured_step_us=prediction.measured / 1000,

@@ -13,7 +13,7 @@ from tracelens.compare.rows import signed
 from tracelens.compare.schedule import collectives_per_step, prefetch_depth, shown_step
 from tracelens.compare.settings import captured
 from tracelens.model import units
-from tracelens.model.plan import Plan, Prediction
+from tracelens.model.plan import Plan, StoredPrediction
 from tracelens.model.run import Run
 from tracelens.model.terms import REDUCTIONS, SCALARS, Flavour, Kind, Phase, Traffic
 from tracelens.training.inductor_options import OVERLAP
@@ -85,7 +85,7 @@ def check_plan(plan: Plan, a: Analysis, b: Analysis, noise: Noise) -> PlanCheck:
     )
 
 
-def _fared(predicted: Prediction, ratio: float, noise: float) -> tuple[Outcome, str]:
+def _fared(predicted: StoredPrediction, ratio: float, noise: float) -> tuple[Outcome, str]:
     low, high = sorted(predicted.ratio_range)
     outcome: Outcome
     if low <= ratio <= high:

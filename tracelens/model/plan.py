@@ -12,9 +12,11 @@ import orjson
 
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
+from tracelens.model.schedule import Schedule
+from tracelens.model.schedule_check import schedule_fault
 from tracelens.model.terms import Flavour
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2  # the newest; a plan without a schedule is version 1
 LARGEST_PLAN_BYTES = 16 * 2**20  # a trace given by mistake is not read whole
 
 Mebibytes = Annotated[float, msgspec.Meta(gt=0, le=2**30)]
@@ -22,7 +24,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0, le=1e18)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Prediction(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class StoredPrediction(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ratio: Positive  # step time with the plan / step time without it
     ratio_range: tuple[float, float]
     measured_step_us: Positive
@@ -32,9 +34,13 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """None and empty values leave PyTorch's own setting alone."""
+    """None and empty values leave PyTorch's own setting alone.
 
-    version: int = PLAN_VERSION
+    With a `schedule`, `reshard_after_forward` and `reduce_dtype` apply before it is matched to the graph, and the
+    other settings only describe the portable alternative.
+    """
+
+    version: int = 1  # follows from `schedule`, whatever is passed
     flavour: Flavour
     on_cpu: bool
     bucket_mb: Mebibytes | None = None  # of unsharded bytes
@@ -45,9 +51,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     prefetch_order: tuple[str, ...] = ()  # module names in forward order
     reshard_after_forward: bool | None = None
     reduce_dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    prediction: Prediction | None = None
+    prediction: StoredPrediction | None = None
+    schedule: Schedule | None = None
 
     def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "version", 1 if self.schedule is None else 2)
+        if self.schedule is not None and self.flavour is not Flavour.SIMPLE_FSDP:
+            raise ValueError(f"a `schedule` needs compiled collectives, which {self.flavour} does not have")
         if self.first_buckets_mb and self.bucket_mb is None:
             raise ValueError("`first_buckets_mb` needs `bucket_mb` for the buckets after them")
         if not all(self.module_groups):
@@ -68,7 +78,7 @@ PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 def as_plan(source: PlanSource) -> Plan:
     """A plan, from itself, from its fields or from its file."""
     if isinstance(source, Plan):
-        return source
+        return _checked(plan_fields(source), "plan")
     return _checked(dict(source), "plan") if isinstance(source, Mapping) else read_plan(source)
 
 
@@ -87,24 +97,48 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
     return _checked(fields, str(path))
 
 
+def plan_fields(plan: Plan) -> dict[str, Any]:
+    """The plan as it is stored. Without a schedule that is version 1, which every release reads."""
+    # Predictions come out of numpy, whose scalars msgspec does not take.
+    fields: dict[str, Any] = msgspec.to_builtins(plan, enc_hook=lambda scalar: scalar.item())
+    if plan.schedule is None:
+        del fields["schedule"]
+    return fields | {"version": 1 if plan.schedule is None else 2}
+
+
 def write_plan(plan: Plan, path: str | os.PathLike[str], inputs: Iterable[str | Path] = ()) -> None:
     """Write the plan whole or not at all, and never over one of `inputs`."""
-    # Predictions come out of numpy, whose scalars msgspec does not take.
-    fields = msgspec.to_builtins(plan, enc_hook=lambda scalar: scalar.item())
+    fields = plan_fields(plan)
     _checked(fields, str(path))
     with atomic_write(Path(path), inputs) as stream:
         stream.write(orjson.dumps(fields, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
 def _checked(fields: object, label: str) -> Plan:
-    version = fields.get("version") if isinstance(fields, dict) else None
-    if type(version) is not int or version < 1:
-        raise TracelensError(f"{label}: is not a plan: it has no version; `tracelens recommend --plan` writes one")
-    if version > PLAN_VERSION:
+    if not isinstance(fields, dict) or "version" not in fields:
         raise TracelensError(
-            f"{label}: is a version {version} plan, and this tracelens reads up to {PLAN_VERSION}; upgrade tracelens"
+            f"{label}: is not a plan: it has no version, which is 1 or 2; `tracelens recommend --plan` writes a plan"
+        )
+    version = fields["version"]
+    if type(version) is int and version > PLAN_VERSION:
+        raise TracelensError(
+            f"{label}: is a version {version} plan, and this tracelens reads versions 1 and 2; upgrade tracelens"
         )
     try:
-        return msgspec.convert(fields, Plan)
-    except msgspec.ValidationError as error:
+        return _converted(fields)
+    except (msgspec.ValidationError, ValueError) as error:
         raise TracelensError(f"{label}: is not a valid plan: {' '.join(str(error).split())}") from error
+
+
+def _converted(fields: dict[str, Any]) -> Plan:
+    version, flavours = fields["version"], [flavour.value for flavour in Flavour]
+    if type(version) is not int or version < 1:
+        raise ValueError(f"`version` is {version!r:.40}, and must be the number 1 or 2")
+    if fields.get("flavour") not in flavours:
+        raise ValueError(f"`flavour` must be one of {', '.join(map(repr, flavours))}")
+    if version == 1 and fields.get("schedule") is not None:
+        raise ValueError("a plan with a `schedule` must have `version` 2")
+    plan = msgspec.convert(fields, Plan)
+    if plan.schedule is not None and (fault := schedule_fault(plan.schedule)):
+        raise ValueError(fault)
+    return plan

@@ -1,12 +1,13 @@
 """A schedule as data. The simulator predicts this object, and the graph pass imposes it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 # A parameter's all-gather, a gradient's reduce-scatter, and HSDP's all-reduce of a gradient between replicas.
 Operation = Literal["gather", "reduction", "replica_reduction"]
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 
 class _Data(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -29,7 +30,8 @@ class Place(_Data, frozen=True):
     """A point in a graph's compute, which no schedule moves, and which a trace and a graph both show.
 
     "use" is just before the first compute that needs `gathers[member]`. "ready" is just after the compute that
-    produces the gradient of `reductions[member]`.
+    produces the gradient of `reductions[member]`. Actions run in the order in which they are listed: one whose place
+    lies before that of an earlier action runs straight after that action.
     """
 
     anchor: Literal["start", "use", "ready", "end"]

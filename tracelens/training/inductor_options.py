@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tracelens.model.plan import Plan
+from tracelens.model.plan import Plan, plan_fields
 from tracelens.model.terms import Flavour
 
 SCHEDULER_PASSES = (
@@ -78,7 +78,7 @@ def _overlap_scheduler_options(plan: Plan, cap: float | None) -> dict[str, Any]:
 def inductor_snippet(plan: Plan) -> str:
     """Lines to paste in place of `model = torch.compile(model)`. Empty if the plan changes no option."""
     if _needs_any_pass(plan):
-        fields = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(plan, prediction=None)))
+        fields = msgspec.json.decode(msgspec.json.encode(plan_fields(msgspec.structs.replace(plan, prediction=None))))
         entries = {name: repr(value) for name, value in fields.items() if value not in (None, [])}
         return f"import tracelens\n\n{_compile_call(entries, 'tracelens.compile_options({', '})')}"
     options = inductor_options(plan)
