@@ -11,7 +11,6 @@ from tracelens.advice.recommendation import Recommendation, RecommendationKind
 from tracelens.advice.snippets import FSDP2
 from tracelens.advice.verdict import host_share
 from tracelens.analysis.buckets import Flag
-from tracelens.analysis.costmodel import NODE_SIZE
 from tracelens.model.terms import Cause, Flavour, Traffic
 from tracelens.model.units import count, duration, percent, size
 from tracelens.whatif import Edit, Prediction
@@ -125,9 +124,10 @@ def _fewer_bytes(diagnosis: "Diagnosis", schedule: Prediction | None) -> Iterato
         why = "Gradients are reduced in every micro-batch, and only their sum is used."
         options.append(("accumulation", Edit(reduce_last_only=True), replace(base, reduce_last_only=True), why))
     sharded = next((axis for axis in diagnosis.analysis.axes if axis.traffic is Traffic.FSDP), None)
-    if sharded and (sharded.size or 0) > NODE_SIZE and sharded.stride == 1 and not run.on_cpu:
-        why = f"Parameters are gathered over {sharded.size} ranks, so across nodes of {NODE_SIZE}."
-        options.append(("hsdp", Edit(shard_size=NODE_SIZE), replace(base, shard_size=NODE_SIZE), why))
+    node = diagnosis.analysis.topology.ranks_per_node or 0
+    if sharded and (sharded.size or 0) > node > 1 and sharded.stride == 1 and not run.on_cpu:
+        why = f"Parameters are gathered over {sharded.size} ranks, so across nodes of {node}."
+        options.append(("hsdp", Edit(shard_size=node), replace(base, shard_size=node), why))
     already = schedule.gain if schedule else 0.0
     for kind, alone, combined, why in options:
         rough = diagnosis.predictor.predict(combined, with_range=False)

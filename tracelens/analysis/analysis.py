@@ -13,6 +13,7 @@ from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
 from tracelens.analysis.slowdown import Slowdown, measure_slowdown
 from tracelens.analysis.stragglers import Straggler, caused_waits, find_stragglers
+from tracelens.analysis.topology import Topology, find_topology
 from tracelens.analysis.typical import Typical, find_typical
 from tracelens.model.intervals import Intervals, ints
 from tracelens.model.notes import Note
@@ -78,6 +79,10 @@ class Analysis:
         return mesh.describe_mesh(self.axes, self.run.world_size)
 
     @cached_property
+    def topology(self) -> Topology:
+        return find_topology(self.run, self.axes)
+
+    @cached_property
     def _placed(self) -> pl.DataFrame:
         rows = [(key, axis.name, axis.traffic.value) for axis in self.axes for key in axis.groups]
         axes = pl.DataFrame(rows, schema=dict.fromkeys(("group", "axis", "traffic"), pl.String), orient="row")
@@ -91,7 +96,7 @@ class Analysis:
     def fits(self) -> dict[tuple[str, Kind], costmodel.Fit]:
         """By axis name and kind."""
         counted = self._placed.filter(pl.col("step").is_in(self.typical.counted))
-        return costmodel.fit_costs(counted, self.axes, self.run.on_cpu, self.bandwidth, self.latency)
+        return costmodel.fit_costs(counted, self.topology, self.bandwidth, self.latency)
 
     @cached_property
     def _costed(self) -> pl.DataFrame:

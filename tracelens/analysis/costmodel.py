@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracelens.analysis.mesh import Axis
+from tracelens.analysis.topology import Topology
 from tracelens.model.intervals import ints
 from tracelens.model.terms import POINT_TO_POINT, REDUCTIONS, Kind
 
@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 Basis = Literal["fitted", "default latency", "borrowed latency", "borrowed bandwidth", "latency only", "given"]
 
 # NCCL's own tuning model for a ring: a base, and a hop over NVLink or over the network. In ns.
-RING_BASE, NVLINK_HOP, NETWORK_HOP, NODE_SIZE = 6_600, 600, 2_700, 8
+RING_BASE, NVLINK_HOP, NETWORK_HOP = 6_600, 600, 2_700
 GLOO_LATENCY = 300_000  # ns: two thread wake-ups and a TCP round trip
 SIZE_SPREAD = 4  # the largest size over the smallest, below which alpha and beta cannot be told apart
 SMALLEST_FOR_BANDWIDTH = 64 * 1024
@@ -39,7 +39,17 @@ class Fit:
     is_bound: bool  # peer wait could not be taken out, so the link may be faster
 
     def time(self, payload: float) -> float:
+        """ns for one collective. It never falls as the payload grows."""
         return self.alpha + (self.beta or 0) * payload
+
+    def time_range(self, payload: float) -> tuple[float, float]:
+        """The shortest and the longest that `time` may be."""
+        fastest, slowest = self.beta_range or (0, 0)
+        return self.alpha_range[0] + fastest * payload, self.alpha_range[1] + slowest * payload
+
+    def queued_time(self, payload: float) -> float:
+        """ns for a collective that follows another with no pause, when a rate-limited link has no burst to give."""
+        return self.time(payload)
 
     @property
     def bus_bandwidth(self) -> float | None:
@@ -74,10 +84,10 @@ def bus_factor(kind: str, ranks: int | None) -> float | None:
     return (ranks - 1) / ranks * (2 if kind == Kind.ALL_REDUCE else 1)
 
 
-def default_latency(kind: Kind, ranks: int | None, on_cpu: bool) -> float:
-    size = ranks or NODE_SIZE
+def default_latency(kind: Kind, ranks: int | None, on_cpu: bool, crosses_nodes: bool | None = True) -> float:
+    size = ranks or 2
     hops = (size - 1) * (2 if kind is Kind.ALL_REDUCE else 1)
-    return GLOO_LATENCY if on_cpu else RING_BASE + hops * (NVLINK_HOP if size <= NODE_SIZE else NETWORK_HOP)
+    return GLOO_LATENCY if on_cpu else RING_BASE + hops * (NETWORK_HOP if crosses_nodes else NVLINK_HOP)
 
 
 def with_link_time(collectives: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
@@ -104,23 +114,23 @@ def _shares(spans: pl.DataFrame) -> Floats:
 
 
 def fit_costs(
-    collectives: pl.DataFrame, axes: list[Axis], on_cpu: bool, bandwidth: float | None, latency: float | None
+    collectives: pl.DataFrame, topology: Topology, bandwidth: float | None, latency: float | None
 ) -> dict[tuple[str, Kind], Fit]:
     """`bandwidth` (bus GB/s) and `latency` (ns) replace what would be fitted."""
     samples = collectives.filter(pl.col("payload") > 0, pl.col("link_time") > 0).unique("match", keep="first")
     lanes = samples.sort("axis", "kind", "match").partition_by("axis", "kind", as_dict=True)
-    fits = {(axis, Kind(kind)): _fit(axis, Kind(kind), own, on_cpu, None) for (axis, kind), own in lanes.items()}
+    fits = {(axis, Kind(kind)): _fit(axis, Kind(kind), own, topology, None) for (axis, kind), own in lanes.items()}
     # A loss or a norm that is reduced on the same axis shows its latency.
     latencies = {fit.axis: fit.alpha for fit in fits.values() if fit.basis == "latency only" and not fit.is_bound}
     for (axis, kind), fit in fits.items():
         if fit.basis == "default latency" and axis in latencies:
-            fits[axis, kind] = _fit(axis, kind, lanes[axis, kind], on_cpu, latencies[axis])
+            fits[axis, kind] = _fit(axis, kind, lanes[axis, kind], topology, latencies[axis])
     fits = {key: fit if fit.beta else _borrow(fit, list(fits.values())) for key, fit in fits.items()}
-    order = [axis.name for axis in axes]
+    order = list(topology.placements)
     return {key: _override(fits[key], bandwidth, latency) for key in sorted(fits, key=lambda key: order.index(key[0]))}
 
 
-def _fit(axis: str, kind: Kind, samples: pl.DataFrame, on_cpu: bool, seen_latency: float | None) -> Fit:
+def _fit(axis: str, kind: Kind, samples: pl.DataFrame, topology: Topology, seen_latency: float | None) -> Fit:
     is_bound = samples["transfer_is_bound"].sum() > len(samples) / 2
     time = pl.col("link_time")
     # Waiting only ever adds, so where it is still in the times, the faster ones are nearer the truth.
@@ -144,7 +154,9 @@ def _fit(axis: str, kind: Kind, samples: pl.DataFrame, on_cpu: bool, seen_latenc
         basis, alphas, betas = "latency only", np.median(draws, axis=1), np.zeros(len(draws))
     elif betas[0] <= 0 or alphas[0] <= 0:
         basis = "borrowed latency" if seen_latency else "default latency"
-        alpha = min(seen_latency or default_latency(kind, ranks, on_cpu), times.min() / 2)
+        alpha = min(
+            seen_latency or default_latency(kind, ranks, topology.on_cpu, topology.crosses_nodes(axis)), times.min() / 2
+        )
         alphas = alpha * np.r_[1.0, np.geomspace(0.45, 2.2, DRAWS)]
         large = sizes >= sizes[-1] / 2
         betas = np.maximum(np.median((draws[:, large] - alphas[:, None]) / sizes[large], axis=1), 1e-9)

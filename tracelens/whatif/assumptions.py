@@ -37,6 +37,7 @@ class Assumptions:
     saved_copy: float  # for copies that an edit removes but the trace does not show, so no gain is overstated
     profiler_event: float
     node_bandwidth: float
+    ranks_per_node: int | None
     parameters: tuple[int, ...]
 
     def link(self, axis: str, kind: Kind) -> tuple[float, float]:
@@ -79,6 +80,7 @@ def assume(analysis: Analysis, outlook: Outlook) -> Assumptions:
         saved_copy=(CPU_COPY if on_cpu else GPU_COPY)[-1] * index / 2,
         profiler_event=PROFILER_EVENT[index],
         node_bandwidth=NODE_BANDWIDTH[index],
+        ranks_per_node=analysis.topology.ranks_per_node,
         parameters=analysis.run.first.info.parameters,
     )
 

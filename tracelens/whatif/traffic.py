@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tracelens.analysis.costmodel import NODE_SIZE, bus_factor, default_latency
+from tracelens.analysis.costmodel import bus_factor, default_latency
 from tracelens.model.terms import REDUCTIONS, Kind, Phase, Traffic
 from tracelens.timeline.tensors import WIDTHS
 from tracelens.whatif.assumptions import Assumptions
@@ -88,7 +88,7 @@ def _hybrid(program: Program, shards: int, given: Assumptions) -> tuple[Program,
         raise Inapplicable(f"groups of {shards} do not split the FSDP group of {ranks} ranks")
     alpha, beta = given.link(scatters[0].axis, Kind.REDUCE_SCATTER)
     measured = (bus_factor(Kind.REDUCE_SCATTER, ranks) or 1) / beta
-    leaves_network = shards <= NODE_SIZE < ranks and not given.on_cpu
+    leaves_network = shards <= (given.ranks_per_node or 0) < ranks and not given.on_cpu
     inner = max(given.node_bandwidth, measured) if leaves_network else measured
     # Every rank of a node reduces its own shard at once, and they share the node's network.
     outer = measured / shards if leaves_network else measured
