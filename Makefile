@@ -24,7 +24,9 @@ lint: .venv/.dev
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# torchtitan comes without its dependencies, which include wandb. The dev extra lists those that it needs.
 .venv/.dev: .venv/.base
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-deps torchtitan==0.3.0
 	touch $@
