@@ -96,7 +96,7 @@ class Analysis:
     def fits(self) -> dict[tuple[str, Kind], costmodel.Fit]:
         """By axis name and kind."""
         counted = self._placed.filter(pl.col("step").is_in(self.typical.counted))
-        return costmodel.fit_costs(counted, self.topology, self.bandwidth, self.latency)
+        return costmodel.fit_costs(counted, self.topology, self.run.first.info.device, self.bandwidth, self.latency)
 
     @cached_property
     def _costed(self) -> pl.DataFrame:

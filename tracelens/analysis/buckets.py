@@ -5,7 +5,7 @@ from enum import StrEnum
 import polars as pl
 
 from tracelens.analysis.causes import CAUSE
-from tracelens.analysis.costmodel import SENT_WHOLE
+from tracelens.analysis.link_prior import SENT_WHOLE
 from tracelens.analysis.typical import Typical
 from tracelens.model.terms import REDUCTIONS, SCALARS, Cause, Kind, Traffic
 

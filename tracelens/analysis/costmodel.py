@@ -1,27 +1,24 @@
-"""What a collective costs: alpha + beta x payload, fitted for each axis and kind."""
+"""What a collective costs, for each axis and kind: a curve, and the line alpha + beta x payload that sums it up."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tracelens.analysis.link_curve import SMALLEST_FOR_BANDWIDTH, Curve, Floats, Points, fit_curve
+from tracelens.analysis.link_prior import Prior, bus_factor, default_latency, gloo_prior, nccl_prior
 from tracelens.analysis.topology import Topology
 from tracelens.model.intervals import ints
-from tracelens.model.terms import POINT_TO_POINT, REDUCTIONS, Kind
+from tracelens.model.terms import REDUCTIONS, Kind
 
-Floats = NDArray[np.float64]
 Basis = Literal["fitted", "default latency", "borrowed latency", "borrowed bandwidth", "latency only", "given"]
 
-# NCCL's own tuning model for a ring: a base, and a hop over NVLink or over the network. In ns.
-RING_BASE, NVLINK_HOP, NETWORK_HOP = 6_600, 600, 2_700
-GLOO_LATENCY = 300_000  # ns: two thread wake-ups and a TCP round trip
 SIZE_SPREAD = 4  # the largest size over the smallest, below which alpha and beta cannot be told apart
-SMALLEST_FOR_BANDWIDTH = 64 * 1024
 LARGE_WITHIN = 16  # of the largest size
 DRAWS = 100
-SENT_WHOLE = (Kind.BROADCAST, Kind.REDUCE, *POINT_TO_POINT)  # their bus factor is 1
+SIBLING_DOUBT = 0.15  # between the rates at which two kinds use one link
 
 
 @dataclass(frozen=True)
@@ -37,23 +34,23 @@ class Fit:
     samples: int
     sizes: tuple[int, int]  # the smallest and largest payload seen
     is_bound: bool  # peer wait could not be taken out, so the link may be faster
+    curve: Curve = field(repr=False)
 
     def time(self, payload: float) -> float:
         """ns for one collective. It never falls as the payload grows."""
-        return self.alpha + (self.beta or 0) * payload
+        return self.curve.at(payload, self.curve.times)
 
     def time_range(self, payload: float) -> tuple[float, float]:
         """The shortest and the longest that `time` may be."""
-        fastest, slowest = self.beta_range or (0, 0)
-        return self.alpha_range[0] + fastest * payload, self.alpha_range[1] + slowest * payload
+        return self.curve.at(payload, self.curve.shortest), self.curve.at(payload, self.curve.longest)
 
     def queued_time(self, payload: float) -> float:
         """ns for a collective that follows another with no pause, when a rate-limited link has no burst to give."""
-        return self.time(payload)
+        return max(self.time(payload), self.curve.sustained_beta * payload)
 
     @property
     def bus_bandwidth(self) -> float | None:
-        """GB/s that large messages approach."""
+        """GB/s that the line approaches."""
         factor = bus_factor(self.kind, self.ranks)
         return factor / self.beta if factor and self.beta else None
 
@@ -62,10 +59,9 @@ class Fit:
         factor = bus_factor(self.kind, self.ranks)
         if not factor or not self.beta or not self.beta_range:
             return None
-        fastest, slowest = zip(self.alpha_range, self.beta_range, strict=True)
         low, fitted, high = (
-            factor * payloads / np.maximum(alpha + beta * payloads, 1)
-            for alpha, beta in (slowest, (self.alpha, self.beta), fastest)
+            factor * payloads / np.maximum([self.curve.at(payload, times) for payload in payloads], 1)
+            for times in (self.curve.longest, self.curve.times, self.curve.shortest)
         )
         return low, fitted, high
 
@@ -73,21 +69,6 @@ class Fit:
     def knee(self) -> float | None:
         """The payload that reaches 90% of the bandwidth."""
         return 9 * self.alpha / self.beta if self.beta else None
-
-
-def bus_factor(kind: str, ranks: int | None) -> float | None:
-    """As in nccl-tests: bus bandwidth = payload / time x this."""
-    if kind in SENT_WHOLE:
-        return 1.0
-    if not ranks or kind in (Kind.BARRIER, Kind.UNKNOWN):
-        return None
-    return (ranks - 1) / ranks * (2 if kind == Kind.ALL_REDUCE else 1)
-
-
-def default_latency(kind: Kind, ranks: int | None, on_cpu: bool, crosses_nodes: bool | None = True) -> float:
-    size = ranks or 2
-    hops = (size - 1) * (2 if kind is Kind.ALL_REDUCE else 1)
-    return GLOO_LATENCY if on_cpu else RING_BASE + hops * (NETWORK_HOP if crosses_nodes else NVLINK_HOP)
 
 
 def with_link_time(collectives: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
@@ -113,66 +94,117 @@ def _shares(spans: pl.DataFrame) -> Floats:
     return np.asarray(weights * (served[last] - served[first]))
 
 
+@dataclass(frozen=True)
+class _Lane:
+    """The collectives of one axis and kind."""
+
+    axis: str
+    kind: Kind
+    ranks: int | None
+    prior: Prior
+    default_latency: float
+    payloads: NDArray[np.int64]
+    points: Points
+
+
 def fit_costs(
-    collectives: pl.DataFrame, topology: Topology, bandwidth: float | None, latency: float | None
+    collectives: pl.DataFrame, topology: Topology, device: str | None, bandwidth: float | None, latency: float | None
 ) -> dict[tuple[str, Kind], Fit]:
     """`bandwidth` (bus GB/s) and `latency` (ns) replace what would be fitted."""
     samples = collectives.filter(pl.col("payload") > 0, pl.col("link_time") > 0).unique("match", keep="first")
-    lanes = samples.sort("axis", "kind", "match").partition_by("axis", "kind", as_dict=True)
-    fits = {(axis, Kind(kind)): _fit(axis, Kind(kind), own, topology, None) for (axis, kind), own in lanes.items()}
+    by_key = samples.sort("axis", "kind", "match").partition_by("axis", "kind", as_dict=True)
+    every_lane = [_lane(axis, Kind(kind), rows, topology, device) for (axis, kind), rows in by_key.items()]
+    fits = []
+    for axis in topology.placements:
+        lanes = [lane for lane in every_lane if lane and lane.axis == axis]
+        fits += _fit_axis(lanes) if lanes else []
+    return {(fit.axis, fit.kind): _override(fit, bandwidth, latency) for fit in fits}
+
+
+def _fit_axis(lanes: list[_Lane]) -> list[Fit]:
+    curves = _curves(lanes)
+    fits = [_fit(lane, curves[lane.kind], None) for lane in lanes]
     # A loss or a norm that is reduced on the same axis shows its latency.
-    latencies = {fit.axis: fit.alpha for fit in fits.values() if fit.basis == "latency only" and not fit.is_bound}
-    for (axis, kind), fit in fits.items():
-        if fit.basis == "default latency" and axis in latencies:
-            fits[axis, kind] = _fit(axis, kind, lanes[axis, kind], topology, latencies[axis])
-    fits = {key: fit if fit.beta else _borrow(fit, list(fits.values())) for key, fit in fits.items()}
-    order = list(topology.placements)
-    return {key: _override(fits[key], bandwidth, latency) for key in sorted(fits, key=lambda key: order.index(key[0]))}
+    if latencies := [fit.alpha for fit in fits if fit.basis == "latency only" and not fit.is_bound]:
+        fits = [
+            _fit(lane, fit.curve, latencies[-1]) if fit.basis == "default latency" else fit
+            for lane, fit in zip(lanes, fits, strict=True)
+        ]
+    return [fit if fit.beta else _borrow(fit, fits) for fit in fits]
 
 
-def _fit(axis: str, kind: Kind, samples: pl.DataFrame, topology: Topology, seen_latency: float | None) -> Fit:
-    is_bound = samples["transfer_is_bound"].sum() > len(samples) / 2
+def _curves(lanes: list[_Lane]) -> dict[Kind, Curve]:
+    """The kind that sends the most at once shows the link's rate best, and the others start from that rate."""
+    leader = max(lanes, key=lambda lane: lane.points.sizes[-1] * lane.prior.wire_factor)
+    curve, largest = fit_curve(leader.points, leader.prior), leader.points.sizes[-1]
+    far = curve.payloads[-1]
+    slowness = curve.times[-1] / far / leader.prior.beta
+    shows_rate = largest >= SMALLEST_FOR_BANDWIDTH and curve.at(largest, curve.times) > 3 * curve.times[0]
+    curves = {leader.kind: curve}
+    for lane in lanes:
+        if lane is not leader:
+            informed = replace(lane.prior, beta=lane.prior.beta * slowness, beta_doubt=SIBLING_DOUBT)
+            curves[lane.kind] = fit_curve(lane.points, informed if shows_rate else lane.prior)
+    return curves
+
+
+def _lane(axis: str, kind: Kind, samples: pl.DataFrame, topology: Topology, device: str | None) -> _Lane | None:
+    ranks = samples["group_size"].drop_nulls().max()
+    ranks = ranks if isinstance(ranks, int) else None
+    placement = topology.placements[axis]
+    prior = gloo_prior(kind, ranks) if topology.on_cpu else nccl_prior(kind, ranks, device, placement)
     time = pl.col("link_time")
+    samples = samples.filter(time >= pl.col("payload") * prior.least_beta)
+    if samples.is_empty():
+        return None
+    is_bound = samples["transfer_is_bound"].sum() > len(samples) / 2
     # Waiting only ever adds, so where it is still in the times, the faster ones are nearer the truth.
     centre = time.quantile(0.25, "lower") if is_bound else time.median()
-    points = (
-        samples.group_by((pl.col("payload").log(2) * 4).round().alias("bin"))
+    # Among tiny messages alone, a difference in time is noise and says nothing of the rate.
+    bins_an_octave = 4 * (pl.col("payload").max() >= SMALLEST_FOR_BANDWIDTH)
+    bins = (
+        samples.group_by((pl.col("payload").log(2) * bins_an_octave).round().alias("bin"))
         .agg(pl.col("payload").median(), time=centre, scatter=(time - time.median()).abs().median(), count=pl.len())
         .sort("payload")
     )
-    sizes, times, scatter, count = (points[name].cast(pl.Float64).to_numpy() for name in points.columns[1:])
-    error = np.where(count > 2, 1.86 * scatter, 0.2 * times) / np.sqrt(count)  # of a median, from the MAD
-    noise = np.random.default_rng(0).standard_normal((DRAWS, len(sizes)))
-    draws = np.maximum(np.vstack([times, times + error * noise]), 1.0)  # row 0 is what was measured
+    sizes, times, scatter, count = (bins[name].cast(pl.Float64).to_numpy() for name in bins.columns[1:])
+    errors = np.where(count > 2, 1.86 * scatter / times, 0.2) / np.sqrt(count)  # of a median, from the MAD
+    latency = default_latency(kind, ranks, topology.on_cpu, placement.crosses_nodes)
+    points = Points(sizes, times, errors, count, bool(is_bound))
+    return _Lane(axis, kind, ranks, prior, latency, ints(samples["payload"]), points)
 
-    ranks = samples["group_size"].drop_nulls().max()
-    ranks = ranks if isinstance(ranks, int) else None
+
+def _fit(lane: _Lane, curve: Curve, seen_latency: float | None) -> Fit:
+    sizes, times, count = lane.points.sizes, lane.points.times, lane.points.counts
+    noise = np.random.default_rng(0).standard_normal((DRAWS, len(sizes)))
+    draws = np.maximum(np.vstack([times, times * (1 + lane.points.errors * noise)]), 1.0)  # row 0 is what was measured
+
     basis: Basis = "fitted"
     separable = sizes[-1] >= SIZE_SPREAD * sizes[0] and times[-1] >= 1.5 * times[0]
     alphas, betas = _line(sizes, count, draws) if separable else (draws[:, 0], np.zeros(len(draws)))
     if sizes[-1] < SMALLEST_FOR_BANDWIDTH:
         basis, alphas, betas = "latency only", np.median(draws, axis=1), np.zeros(len(draws))
-    elif betas[0] <= 0 or alphas[0] <= 0:
+    elif betas[0] < lane.prior.least_beta or alphas[0] <= 0:
         basis = "borrowed latency" if seen_latency else "default latency"
-        alpha = min(
-            seen_latency or default_latency(kind, ranks, topology.on_cpu, topology.crosses_nodes(axis)), times.min() / 2
-        )
+        alpha = min(seen_latency or lane.default_latency, times.min() / 2)
         alphas = alpha * np.r_[1.0, np.geomspace(0.45, 2.2, DRAWS)]
         large = sizes >= sizes[-1] / 2
-        betas = np.maximum(np.median((draws[:, large] - alphas[:, None]) / sizes[large], axis=1), 1e-9)
-    payloads = ints(samples["payload"])
+        betas = np.median((draws[:, large] - alphas[:, None]) / sizes[large], axis=1)
+    if basis != "latency only":
+        betas = np.maximum(betas, lane.prior.least_beta)
     return Fit(
-        axis=axis,
-        kind=kind,
-        ranks=ranks,
+        axis=lane.axis,
+        kind=lane.kind,
+        ranks=lane.ranks,
         alpha=float(alphas[0]),
         beta=float(betas[0]) or None,
         alpha_range=_interval(alphas),
         beta_range=_interval(betas) if betas[0] else None,
         basis=basis,
-        samples=len(samples),
-        sizes=(int(payloads.min()), int(payloads.max())),
-        is_bound=bool(is_bound),
+        samples=len(lane.payloads),
+        sizes=(int(lane.payloads.min()), int(lane.payloads.max())),
+        is_bound=lane.points.is_bound,
+        curve=curve,
     )
 
 
@@ -203,7 +235,7 @@ def _interval(draws: Floats) -> tuple[float, float]:
 def _borrow(fit: Fit, others: list[Fit]) -> Fit:
     """Other kinds on the same axis use the same link."""
     factor = bus_factor(fit.kind, fit.ranks)
-    speeds = [other.bus_bandwidth for other in others if other.axis == fit.axis and other.bus_bandwidth]
+    speeds = [other.bus_bandwidth for other in others if other.bus_bandwidth]
     if not factor or not speeds:
         return fit
     beta = factor / max(speeds)
@@ -216,4 +248,7 @@ def _override(fit: Fit, bandwidth: float | None, latency: float | None) -> Fit:
         fit = replace(fit, beta=beta, beta_range=(beta, beta), basis="given")
     if latency is not None:
         fit = replace(fit, alpha=latency, alpha_range=(latency, latency), basis="given")
-    return fit
+    if fit.basis != "given":
+        return fit
+    alphas, betas = (fit.alpha, *fit.alpha_range), (fit.beta or 0, *(fit.beta_range or (0, 0)))
+    return replace(fit, curve=Curve.line(alphas, betas))

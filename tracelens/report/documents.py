@@ -164,6 +164,14 @@ def _fit(fit: Fit) -> Document:
         "basis": fit.basis,
         "samples": fit.samples,
         "transfer_is_bound": fit.is_bound,
+        "curve": [
+            {
+                "payload_bytes": payload,
+                "transfer_us": microseconds(fit.time(payload)),
+                "transfer_range_us": _pair(fit.time_range(payload)),
+            }
+            for payload in (2**power for power in range(10, 33))
+        ],
     }
 
 

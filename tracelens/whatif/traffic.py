@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tracelens.analysis.costmodel import bus_factor, default_latency
+from tracelens.analysis.link_prior import bus_factor, default_latency
 from tracelens.model.terms import REDUCTIONS, Kind, Phase, Traffic
 from tracelens.timeline.tensors import WIDTHS
 from tracelens.whatif.assumptions import Assumptions
