@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.record_trainers import RECORDINGS
 from tracelens import TracelensError, demo
 
 # A step has 39 weights, gathered twice (the embedding once) and reduced once.
@@ -20,7 +21,7 @@ def texts(folder):
 
 
 def test_the_recordings_are_small(fixtures):
-    assert {folder.name for folder in (fixtures / "traces").iterdir()} == set(COLLECTIVES)
+    assert {folder.name for folder in (fixtures / "traces").iterdir()} - set(RECORDINGS) == set(COLLECTIVES)
     assert sum(file.stat().st_size for file in (fixtures / "traces").glob("*/*")) < 10_000_000
 
 
