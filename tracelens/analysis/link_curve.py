@@ -12,7 +12,7 @@ from tracelens.analysis.link_prior import Prior
 Floats = NDArray[np.float64]
 
 SMALLEST_FOR_BANDWIDTH = 64 * 1024
-GRID = 2 ** np.arange(0, 38.5, 0.5)  # bytes
+GRID = 2 ** np.r_[np.arange(0, 36, 0.5), 40, 50]  # bytes
 HALF_SIZES = 2 ** np.arange(7, 32, 0.2)  # payloads that take as long to move as the latency lasts
 EXACT, SWITCHING_MISFIT = 0.01, 0.25  # how far true times lie from a form, in the logarithm
 EXACT_ODDS = 0.02  # that a link follows one form exactly

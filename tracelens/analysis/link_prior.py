@@ -15,7 +15,10 @@ RING_BASE, NVLINK_HOP, NETWORK_HOP = 6_600, 600, 2_700
 GLOO_LATENCY = 300_000  # ns: two thread wake-ups and a TCP round trip
 GLOO_RATE, GLOO_CEILING = 1.0, 100.0  # GB/s: about 10 Gbit Ethernet, and more than a TCP socket ever carries
 GLOO_BURSTS = (0, 0, 0, *(32 * KIB * 2 ** (step / 2) for step in range(8)))  # bytes that a token bucket may hold
-FABRIC_SHARE, NETWORK_SHARE = 0.8, 0.95  # of the nominal rate, which large messages reach
+FABRIC_SHARE, NETWORK_SHARE = 0.9, 0.95  # of the nominal rate, which large messages reach
+# Each ramp with its weight. On a network the protocols for large messages add far more latency than on NVLink.
+FABRIC_RAMPS = ((0.0, 0.05), (0.5, 0.15), (1.0, 0.35), (1.5, 0.3), (2.0, 0.15))
+NETWORK_RAMPS = ((0.0, 0.1), (0.5, 0.15), (1.0, 0.2), (2.0, 0.25), (3.0, 0.2), (4.5, 0.1))
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
         beta=beta,
         latency_doubt=0.5 + 0.3 * doubts,
         beta_doubt=beta_doubt,
-        ramps=((0.0, 0.05), (0.5, 0.15), (1.0, 0.35), (1.5, 0.3), (2.0, 0.15)),
+        ramps=FABRIC_RAMPS if placement.crosses_nodes is False else NETWORK_RAMPS,
         bursts=(0.0,),
         misfit=0.1,
         switching=(size * 128 * KIB, size * 2 * MIB),
