@@ -87,8 +87,10 @@ def test_sizes_that_no_link_could_carry_are_left_out(fitted):
 
 def test_times_that_ignore_their_sizes_give_a_possible_bandwidth(fitted):
     fit = fitted(thrice({KIB: 100, MIB: 150, 64 * MIB: 150.01}))
-    assert 0 < fit.bus_bandwidth <= 2 * 450
-    assert all(0 < speed <= 2 * 450 + 1e-6 for speeds in fit.bus_bandwidths(np.geomspace(1, 2**36)) for speed in speeds)
+    assert 0 < fit.bus_bandwidth <= 1.2 * 450
+    assert all(
+        0 < speed <= 1.2 * 450 + 1e-6 for speeds in fit.bus_bandwidths(np.geomspace(1, 2**36)) for speed in speeds
+    )
 
 
 def test_a_given_bandwidth_and_latency_make_a_line(fitted):

@@ -115,6 +115,9 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
     doubts = (not device.is_known) + (not placed)
     # Networks differ between sites far more than the fabric of one device does.
     beta_doubt = (0.35 if placement.crosses_nodes else 0.15) + 0.6 * doubts
+    # Bridges can join PCIe cards, and a switch that reduces lets an all-reduce's bus bandwidth pass the nominal rate.
+    fastest = device.fabric if device.is_known and device is not _PCIE else _FASTEST_FABRIC
+    ceiling = fastest * (2 if kind is Kind.ALL_REDUCE else 1.2)
     return Prior(
         latency=latency,
         beta=beta,
@@ -125,7 +128,6 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
         misfit=0.1,
         switching=(size * 128 * KIB, size * 2 * MIB),
         drift=0.08 + 0.03 * doubts,
-        # Bridges can join PCIe cards, and a switch that reduces lets bus bandwidth pass the nominal rate.
-        least_beta=wire_factor / (2 * (device.fabric if device.is_known and device is not _PCIE else _FASTEST_FABRIC)),
+        least_beta=wire_factor / ceiling,
         wire_factor=wire_factor,
     )
