@@ -12,13 +12,14 @@ from tracelens.analysis.exposure import TIMES, Occupancy, Times
 from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
 from tracelens.analysis.slowdown import Slowdown, measure_slowdown
+from tracelens.analysis.stages import find_stages
 from tracelens.analysis.stragglers import Straggler, caused_waits, find_stragglers
 from tracelens.analysis.topology import Topology, find_topology
 from tracelens.analysis.typical import Typical, find_typical
 from tracelens.model.intervals import Intervals, ints
 from tracelens.model.notes import Note
 from tracelens.model.run import KIND, Run
-from tracelens.model.terms import REDUCTIONS, SCALARS, Activity, Cause, IdleCause, Kind, Phase, Role
+from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Phase, Purpose, Role
 
 SAMPLED_RANKS = 16  # for figures that do not differ between ranks
 UNEXPLAINED = 0.15  # of the step
@@ -57,7 +58,7 @@ class Analysis:
 
     @cached_property
     def typical(self) -> Typical:
-        return find_typical(self.run, self.step_times)
+        return find_typical(self.run, self.step_times, self.stages)
 
     @cached_property
     def rank_times(self) -> pl.DataFrame:
@@ -71,8 +72,27 @@ class Analysis:
         return Times(*self.typical.of_ranks(self.rank_times).select(pl.col(TIMES).mean()).row(0))
 
     @cached_property
+    def _with_traffic(self) -> pl.DataFrame:
+        return mesh.with_traffic(self.run)
+
+    @cached_property
     def axes(self) -> list[mesh.Axis]:
-        return mesh.find_axes(self.run)
+        return mesh.find_axes(self.run, self._with_traffic)
+
+    @cached_property
+    def stages(self) -> dict[int, int]:
+        """Each rank's pipeline stage, from 0. Empty without a pipeline."""
+        return find_stages(self.run, self._with_traffic)
+
+    @cached_property
+    def stage_times(self) -> pl.DataFrame:
+        """stage, ranks, collectives and TIMES of each pipeline stage's typical step."""
+        stage = pl.col("rank").replace_strict(self.stages, default=None, return_dtype=pl.Int64)
+        calls = self.typical.weigh(self.run.collectives.select("rank", "step", collectives=1), "collectives")
+        ranks = self.rank_times.join(calls.group_by("rank").agg(pl.col("collectives").sum()), on="rank", how="left")
+        staged = self.typical.of_ranks(ranks).with_columns(stage=stage).drop_nulls("stage")
+        means = pl.col("collectives", *TIMES).fill_null(0).mean()
+        return staged.group_by("stage").agg(pl.col("rank").sort().alias("ranks"), means).sort("stage")
 
     @cached_property
     def mesh(self) -> str | None:
@@ -87,8 +107,8 @@ class Analysis:
         rows = [(key, axis.name, axis.traffic.value) for axis in self.axes for key in axis.groups]
         axes = pl.DataFrame(rows, schema=dict.fromkeys(("group", "axis", "traffic"), pl.String), orient="row")
         ready = np.concatenate([causes.ready_times(timeline) for timeline in self.run.ranks.values()])
-        placed = self.run.collectives.join(axes, on="group", how="left", maintain_order="left").with_columns(
-            ready=ready
+        placed = self._with_traffic.join(axes, on=["group", "traffic"], how="left", maintain_order="left").with_columns(
+            ready=ready, stage=pl.col("rank").replace_strict(self.stages, default=None, return_dtype=pl.Int64)
         )
         return costmodel.with_link_time(placed, self.run.on_cpu)
 
@@ -123,7 +143,7 @@ class Analysis:
 
     @cached_property
     def collectives(self) -> pl.DataFrame:
-        """The run's collectives with axis, traffic, ready, link_time, alpha, beta and exposed."""
+        """The run's collectives with axis, traffic, stage, ready, link_time, alpha, beta and exposed."""
         exposed = self.stretches.group_by("rank", "collective").agg(exposed=LENGTH.sum())
         joined = self._costed.join(exposed, on=["rank", "collective"], how="left", maintain_order="left")
         return joined.with_columns(pl.col("exposed").fill_null(0)).drop("latency_share")
@@ -188,9 +208,7 @@ class Analysis:
         work = self.run.ranks[rank].work.filter(step=step, phase=Phase.BACKWARD, role=Role.COMPUTE)
         reductions = self.collectives_of(rank).filter(
             pl.col("step") == step,
-            pl.col("kind").is_in(REDUCTIONS),
-            pl.col("traffic").is_in(buckets.PARAMETER_TRAFFIC),
-            (pl.col("payload") > SCALARS).fill_null(True),
+            pl.col("purpose") == Purpose.GRADIENTS,
         )
         if work.is_empty():
             return 0
@@ -216,7 +234,7 @@ class Analysis:
     @cached_property
     def stragglers(self) -> list[Straggler]:
         """With costs from the lag. `Diagnosis.stragglers` has them from replay."""
-        return find_stragglers(self.run, self._placed, self.typical, self.step_times)
+        return find_stragglers(self.run, self._placed, self.typical, self.step_times, self.stages)
 
     @cached_property
     def rank_steps(self) -> pl.DataFrame:

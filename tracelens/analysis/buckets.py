@@ -7,9 +7,12 @@ import polars as pl
 from tracelens.analysis.causes import CAUSE
 from tracelens.analysis.link_prior import SENT_WHOLE
 from tracelens.analysis.typical import Typical
-from tracelens.model.terms import REDUCTIONS, SCALARS, Cause, Kind, Traffic
+from tracelens.model.terms import REDUCTIONS, Cause, Kind, Purpose, Traffic
 
 PARAMETER_TRAFFIC = (Traffic.FSDP, Traffic.HSDP, Traffic.DATA)
+MOVES_WEIGHTS = pl.col("traffic").is_in(PARAMETER_TRAFFIC) & pl.col("purpose").is_in(
+    [Purpose.PARAMETERS, Purpose.GRADIENTS, Purpose.UPDATE]
+)
 LARGE_SHARE = 0.05  # of the step, exposed by one bucket
 ALIGNMENT, ALIGNMENT_MATTERS = 16, 64 * 1024
 
@@ -26,7 +29,7 @@ def bucket_table(
 ) -> pl.DataFrame:
     """One row a bucket, in issue order. Times are ns: medians over steps of the mean over ranks."""
     kinds = {step: number for number, kind in enumerate(typical.kinds) for step in kind.steps}
-    place = ("step_kind", "axis", "kind", "phase", "micro_batch")
+    place = ("step_kind", "stage", "axis", "kind", "phase", "micro_batch")
     rows = (
         collectives.filter(pl.col("step").is_in(list(kinds)))
         .join(step_starts, on=["rank", "step"], maintain_order="left")
@@ -34,7 +37,7 @@ def bucket_table(
         .with_columns(
             position=pl.int_range(pl.len()).over("rank", "step", *place),
             order=pl.int_range(pl.len()).over("rank", "step"),
-            # Pipeline stages have different buckets in the same place.
+            # Ranks may have different buckets in the same place.
             size=pl.when(pl.col("kind") != Kind.ALL_TO_ALL).then("payload"),
         )
         .with_row_index("bucket")
@@ -48,7 +51,8 @@ def bucket_table(
         .unique("bucket", keep="first")
         .select("bucket", pl.col("cause").cast(CAUSE))
     )
-    constant = (*place, "position", "traffic", "group", "group_size", "module", "shape", "dtype", "alpha", "beta")
+    described = ("traffic", "purpose", "evidence", "group", "group_size", "module", "parameters", "shape", "dtype")
+    constant = (*place, "position", *described, "alpha", "beta")
     measured = ("payload", "transfer", "link_time", "exposed", "peer_wait", "packing", "lead", "order", "offset")
     per_step = (
         rows.with_columns(lead=pl.col("needed") - pl.col("ready"), offset=pl.col("start") - pl.col("step_start"))
@@ -78,7 +82,7 @@ def bucket_table(
             pl.col("transfer_high", "exposed_high").max(),
         )
         .join(causes, on="bucket", how="left")
-        .sort("step_kind", "order", "offset", "bucket")
+        .sort("step_kind", "stage", "order", "offset", "bucket")
         .with_columns(pl.col("payload").round().cast(pl.Int64))
         .with_columns(
             bus_bandwidth=bus_bandwidth(pl.col("payload"), pl.col("link_time")),
@@ -104,20 +108,19 @@ def bus_bandwidth(payload: pl.Expr, transfer: pl.Expr) -> pl.Expr:
 
 def _flags(step_time: float, on_cpu: bool) -> pl.Expr:
     kind, payload = pl.col("kind"), pl.col("payload")
-    parameters = pl.col("traffic").is_in(PARAMETER_TRAFFIC) & (payload > SCALARS).fill_null(True)
-    gathers, reduces = parameters & (kind == Kind.ALL_GATHER), parameters & kind.is_in(REDUCTIONS)
+    gathers, reduces = MOVES_WEIGHTS & (kind == Kind.ALL_GATHER), MOVES_WEIGHTS & kind.is_in(REDUCTIONS)
     moving = pl.col("beta") * payload
     micro_batch = pl.col("micro_batch")
-    same_module = pl.int_range(pl.len()).over("step_kind", "axis", "kind", "phase", "micro_batch", "module")
+    same_module = pl.int_range(pl.len()).over("step_kind", "stage", "axis", "kind", "phase", "micro_batch", "module")
     tests = {
         Flag.TOO_SMALL: (gathers | reduces) & (moving < pl.col("alpha")),
         Flag.TOO_LARGE: (gathers | reduces)
         & (moving > 18 * pl.col("alpha"))  # halving it would keep 90% of the bandwidth
         & (pl.min_horizontal("exposed", "transfer") > LARGE_SHARE * step_time)
         & pl.col("cause").is_in([Cause.FIRST_GATHER, Cause.LAST_REDUCE, Cause.BANDWIDTH, Cause.NO_OVERLAP]),
-        Flag.REPEATED: (gathers & (micro_batch > 0))
-        | (gathers & pl.col("module").is_not_null() & (same_module > 0))
-        | (reduces & (pl.col("phase") == "backward") & (micro_batch < micro_batch.max().over("step_kind"))),
+        Flag.REPEATED: (gathers & (micro_batch > 0) & (pl.col("purpose") == Purpose.PARAMETERS))
+        | ((gathers | reduces) & pl.col("module").is_not_null() & (same_module > 0))
+        | (reduces & (pl.col("phase") == "backward") & (micro_batch < micro_batch.max().over("step_kind", "stage"))),
         Flag.MISALIGNED: pl.lit(not on_cpu)
         & kind.is_in([Kind.ALL_GATHER, Kind.REDUCE_SCATTER])
         & (payload >= ALIGNMENT_MATTERS)

@@ -6,7 +6,7 @@ import polars as pl
 from tracelens.analysis.exposure import Occupancy
 from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import RankTimeline
-from tracelens.model.terms import REDUCTIONS, SCALARS, Activity, Cause, Kind, Phase, Role, Traffic
+from tracelens.model.terms import Activity, Cause, Phase, Purpose, Role, Traffic
 
 CAUSE = pl.Enum(Cause)
 NEVER = 2**62
@@ -130,19 +130,17 @@ def _holds_up(start: Ints, end: Ints, needed: Ints) -> np.ndarray:
 
 
 def _is_scalar() -> pl.Expr:
-    return (pl.col("payload") <= SCALARS).fill_null(False).alias("scalar")
+    return (pl.col("purpose") == Purpose.BOOKKEEPING).alias("scalar")
 
 
 def _first_gather() -> pl.Expr:
-    gather = (
-        (pl.col("kind") == Kind.ALL_GATHER) & (pl.col("phase") == Phase.FORWARD) & (pl.col("traffic") == Traffic.FSDP)
-    )
+    gather = (pl.col("purpose") == Purpose.PARAMETERS) & (pl.col("phase") == Phase.FORWARD)
     need = pl.col("needed").fill_null(pl.col("end"))
     return (gather & (need == need.filter(gather).min().over("step"))).fill_null(False).alias("first")
 
 
 def _last_reduce() -> pl.Expr:
-    gradients = pl.col("traffic").is_in([Traffic.FSDP, Traffic.HSDP, Traffic.DATA]) & ~_is_scalar()
-    reduces = gradients & pl.col("kind").is_in(REDUCTIONS) & (pl.col("phase") == Phase.BACKWARD)
+    gradients = (pl.col("purpose") == Purpose.GRADIENTS) & (pl.col("traffic") != Traffic.TENSOR)
+    reduces = gradients & (pl.col("phase") == Phase.BACKWARD)
     last = pl.col("collective").filter(reduces).max().over("step", "group")
     return (pl.col("collective") == last).fill_null(False).alias("last")

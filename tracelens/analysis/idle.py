@@ -61,8 +61,9 @@ def graph_breaks(timeline: RankTimeline) -> Intervals:
     regions, forward = activity(timeline, Activity.COMPILED_REGION), timeline.phases.filter(phase=Phase.FORWARD)
     window, starts, ends = regions.cut(forward["host_start"], forward["host_end"])
     broken = np.bincount(window, minlength=1)[window] >= BROKEN_GRAPHS
-    # FSDP2's hooks run between compiled blocks by design.
-    between = broken[1:] & (window[1:] == window[:-1]) & (timeline.info.flavour is not Flavour.FSDP2_COMPILED)
+    # FSDP2's hooks run between compiled blocks by design, and so does a joint graph of which only parts are compiled.
+    by_design = timeline.info.flavour is Flavour.FSDP2_COMPILED or timeline.info.joint_graph
+    between = broken[1:] & (window[1:] == window[:-1]) & (not by_design)
     return Intervals.union(ends[:-1][between], starts[1:][between])
 
 

@@ -1,6 +1,5 @@
-"""Process groups, sorted into the axes of the device mesh by their shape and their traffic."""
+"""Collectives, sorted into the axes of the device mesh by what they are for and by the shape of their groups."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from math import prod
@@ -8,19 +7,17 @@ from math import prod
 import polars as pl
 
 from tracelens.model.run import Group, Run
-from tracelens.model.terms import POINT_TO_POINT, Flavour, Kind, Phase, Traffic
+from tracelens.model.terms import Traffic
+from tracelens.timeline.descriptions import describes_expert_shards
+from tracelens.timeline.traffic import traffic
 
-SMALL = 4096  # bytes; losses and counters say nothing of what a group is for
-
-_NAMED = (
-    (r"replicate", Traffic.HSDP), (r"shard|fsdp", Traffic.FSDP), (r"tp|tensor", Traffic.TENSOR),
-    (r"cp|context", Traffic.CONTEXT), (r"pp|pipeline", Traffic.PIPELINE), (r"ep|expert", Traffic.EXPERT),
-)  # fmt: skip
+EXPERT_SHARDS = "expert shards"
+_NO_AXES = (Traffic.OTHER, Traffic.UNKNOWN, Traffic.BOOKKEEPING)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Sibling process groups: the same size, spacing and use."""
+    """Sibling process groups: the same size, spacing and use. A group with two uses is in two axes."""
 
     name: str
     traffic: Traffic
@@ -28,63 +25,56 @@ class Axis:
     stride: int | None  # between the ranks of a group
     groups: tuple[str, ...]
 
+    @property
+    def shards_experts(self) -> bool:
+        return self.name.startswith(EXPERT_SHARDS)
 
-def find_axes(run: Run) -> list[Axis]:
-    large = run.collectives.filter(pl.col("payload").is_null() | (pl.col("payload") > SMALL))
-    uses: dict[str, set[tuple[str, str]]] = defaultdict(set)
-    for key, kind, phase in large.select("group", "kind", "phase").unique().rows():
-        uses[key].add((kind, phase))
-    siblings: dict[tuple[Traffic, int | None, int | None, str], list[str]] = defaultdict(list)
-    for key in sorted(run.collectives["group"].unique()):
+
+def with_traffic(run: Run) -> pl.DataFrame:
+    return run.collectives.with_columns(traffic=traffic(run.groups, run.flavour, run.world_size))
+
+
+def find_axes(run: Run, collectives: pl.DataFrame) -> list[Axis]:
+    siblings: dict[tuple[Traffic, int | None, int | None, str], list[Group]] = defaultdict(list)
+    for key, use in collectives.select("group", "traffic").unique().sort("group").rows():
         group = run.groups.get(key, Group(key))
-        stride = group.ranks[1] - group.ranks[0] if len(group.ranks) > 1 else None
-        traffic = _traffic(group, uses[key], run.flavour)
-        # Groups that span all ranks have no siblings: two of them are two communicators.
-        own = key if stride is None or group.size == run.world_size else ""
-        siblings[traffic, group.size, stride, own].append(key)
-    sharded = any(traffic is Traffic.FSDP for traffic, *_ in siblings)
+        if use == Traffic.BOOKKEEPING:
+            siblings[Traffic.BOOKKEEPING, group.size, None, ""].append(group)
+        else:  # groups that span all ranks have no siblings: two of them are two communicators
+            alone = key if group.stride is None or group.size == run.world_size else ""
+            siblings[Traffic(use), group.size, group.stride, alone].append(group)
+    uses = [use for use, *_ in siblings]
+    widest_sharding = max((size or 0 for use, size, *_ in siblings if use is Traffic.FSDP), default=0)
     axes: list[Axis] = []
-    for (traffic, size, stride, _), keys in siblings.items():
-        if traffic is Traffic.DATA and sharded and size != run.world_size:
-            traffic = Traffic.HSDP
-        name = f"{traffic} ×{size}" if size else str(traffic)
+    for (use, size, stride, _), groups in sorted(siblings.items(), key=lambda item: list(Traffic).index(item[0][0])):
+        # Experts are spread over some ranks, and each is sharded over the rest.
+        beside_experts = Traffic.EXPERT in uses and (size or 0) < widest_sharding
+        of_experts = uses.count(Traffic.FSDP) > 1 and (beside_experts or describes_expert_shards(groups[0].description))
+        name = (EXPERT_SHARDS if use is Traffic.FSDP and of_experts else use.value) + f" ×{size}" * bool(size)
         if any(axis.name == name for axis in axes):
-            name = f"{name} (group {keys[0]})"
-        axes.append(Axis(name, traffic, size, stride, tuple(keys)))
-    return sorted(axes, key=lambda axis: list(Traffic).index(axis.traffic))
-
-
-def _traffic(group: Group, uses: set[tuple[str, str]], flavour: Flavour) -> Traffic:
-    words = re.split(r"[\W_]+", group.description.lower())
-    for pattern, traffic in _NAMED:
-        if any(re.fullmatch(pattern, word) for word in words):
-            return traffic
-    kinds = {kind for kind, _ in uses}
-    reduces_forward = {(Kind.REDUCE_SCATTER, Phase.FORWARD), (Kind.ALL_REDUCE, Phase.FORWARD)} & uses
-    if kinds and kinds <= set(POINT_TO_POINT):
-        return Traffic.PIPELINE
-    if flavour is Flavour.DDP and (Kind.ALL_REDUCE, Phase.BACKWARD) in uses:
-        return Traffic.DATA
-    if {(Kind.ALL_GATHER, Phase.FORWARD), (Kind.REDUCE_SCATTER, Phase.BACKWARD)} <= uses and (
-        (Kind.REDUCE_SCATTER, Phase.FORWARD) not in uses
-    ):
-        return Traffic.FSDP
-    if flavour is Flavour.DDP:
-        return Traffic.OTHER  # sharded embedding tables look like tensor or expert traffic
-    if reduces_forward:
-        return Traffic.TENSOR
-    if Kind.ALL_TO_ALL in kinds:
-        return Traffic.EXPERT
-    return Traffic.DATA if kinds & {Kind.ALL_REDUCE, Kind.REDUCE_SCATTER} else Traffic.OTHER
+            name = f"{name} (group {groups[0].key})"
+        axes.append(Axis(name, use, size, stride, tuple(group.key for group in groups)))
+    return axes
 
 
 def describe_mesh(axes: list[Axis], world_size: int) -> str | None:
     """Such as "FSDP ×4 · tensor parallel ×2", outermost first; None unless the axes account for every rank."""
-    shapes = {(axis.stride, axis.size): axis for axis in reversed(axes) if axis.stride and axis.size}
+    placed = [axis for axis in axes if axis.traffic not in _NO_AXES and axis.stride and axis.size]
+    # Expert parallelism cuts the same ranks another way, so it is named beside the mesh of the other layers.
+    experts = [axis for axis in placed if axis.traffic is Traffic.EXPERT or axis.shards_experts]
+    dense = [axis for axis in placed if axis not in experts]
+    if tiling := _tiling(dense, world_size):
+        beside = " · ".join(axis.name for axis in experts)
+        return " · ".join(axis.name for axis in tiling) + f", with {beside}" * bool(beside)
+    return " · ".join(axis.name for axis in _tiling(placed, world_size)) or None
+
+
+def _tiling(axes: list[Axis], world_size: int) -> list[Axis]:
+    shapes = {(axis.stride, axis.size): axis for axis in reversed(axes)}
     for candidates in ([axis for axis in shapes.values() if axis.size != world_size], list(shapes.values())):
         chosen: list[Axis] = []
-        while inner := [axis for axis in candidates if axis.stride == prod(own.size or 1 for own in chosen)]:
+        while inner := [axis for axis in candidates if axis.stride == prod(outer.size or 1 for outer in chosen)]:
             chosen.append(max(inner, key=lambda axis: axis.size or 0))
         if chosen and prod(axis.size or 1 for axis in chosen) == world_size:
-            return " · ".join(axis.name for axis in reversed(chosen))
-    return None
+            return chosen[::-1]
+    return []

@@ -1,5 +1,6 @@
 """Ranks that the others wait for, and what they were doing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal
@@ -58,8 +59,9 @@ class Straggler:
 
 
 def _matched(collectives: pl.DataFrame) -> pl.DataFrame:
-    """A pipeline stage that waits for its input is in a bubble, and not behind a straggler."""
+    """A pipeline stage that waits for another is in a bubble, and not behind a straggler."""
     rows = collectives.filter(pl.col("matched_ranks") > 1, ~pl.col("kind").is_in(POINT_TO_POINT))
+    rows = rows.filter(pl.col("stage").n_unique().over("match") == 1)
     return rows.select("step", "rank", "collective", "match", "peer_wait", "last_rank")
 
 
@@ -88,7 +90,9 @@ def _late_ranks(rows: pl.DataFrame, step_time: float) -> pl.DataFrame:
     return flagged.select("step", "rank").sort("step", "rank")
 
 
-def find_stragglers(run: Run, collectives: pl.DataFrame, typical: Typical, step_times: pl.DataFrame) -> list[Straggler]:
+def find_stragglers(
+    run: Run, collectives: pl.DataFrame, typical: Typical, step_times: pl.DataFrame, stages: Mapping[int, int]
+) -> list[Straggler]:
     rows = _matched(collectives).filter(pl.col("step").is_in(typical.counted))
     step_time = float(np.mean(typical.cycle_times))
     late = _late_ranks(rows, step_time)
@@ -108,7 +112,7 @@ def find_stragglers(run: Run, collectives: pl.DataFrame, typical: Typical, step_
         steps = steps_of[rank]
         together = tuple(other for other, theirs in steps_of.items() if theirs == steps)
         lag = float(np.median(own.group_by("step").agg(pl.col("margin").max())["margin"].to_numpy()))
-        others = [peer for peer in peers if peer not in together]
+        others = [peer for peer in peers if peer not in together and stages.get(peer) == stages.get(rank)]
         usual = [spent(peer, steps) for peer in others[:: max(len(others) // 16, 1)]]
         doing, excess = _doing(spent(rank, steps), usual, lag)
         # Some rank is always last, so a lag with no cause of its own must recur to be more than jitter.

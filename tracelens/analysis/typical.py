@@ -9,7 +9,7 @@ import polars as pl
 
 from tracelens.model.errors import TracelensError
 from tracelens.model.run import Run
-from tracelens.model.terms import SCALARS, Kind
+from tracelens.model.terms import Kind, Purpose
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Typical:
         return rows.filter(pl.col("step").is_in(list(self.weights))).with_columns(pl.col(columns) * weight)
 
 
-def find_typical(run: Run, step_times: pl.DataFrame) -> Typical:
+def find_typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int]) -> Typical:
     flagged = step_times.with_columns(suspect=pl.col("partial") | pl.col("compiles"))
     ranks = list(run.ranks)
     steps = _common_steps(flagged, ranks)
@@ -75,7 +75,8 @@ def find_typical(run: Run, step_times: pl.DataFrame) -> Typical:
 
     # Neither a logged loss nor an all-to-all's size, which follows the data, makes a new kind of step.
     timeline = run.ranks[ranks[0]]
-    bulky = timeline.collectives.filter((pl.col("payload") > SCALARS).fill_null(pl.col("kind") != Kind.BARRIER))
+    first_of_stages = {stages.get(rank): run.ranks[rank].collectives for rank in reversed(ranks)}
+    bulky = pl.concat(first_of_stages.values()).filter(pl.col("purpose") != Purpose.BOOKKEEPING)
     size = pl.when(pl.col("kind") != Kind.ALL_TO_ALL).then("payload")
     sequences = bulky.group_by("step", maintain_order=True).agg("kind", size=size)
     known = {step: tuple(zip(kinds, sizes, strict=True)) for step, kinds, sizes in sequences.rows()}

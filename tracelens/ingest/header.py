@@ -55,6 +55,7 @@ def _group(group: Mapping[str, Any]) -> ProcessGroup:
         description=_text(group.get("pg_desc")) or "",
         size=_count(group.get("pg_size")) or None,
         ranks=known if len(known) == len(ranks) else (),  # Kineto shortens long lists with "..."
+        backends=_text(group.get("backend_config")) or "",
     )
 
 

@@ -54,9 +54,12 @@ MEMORY_EVENT_SCHEMA = pl.Schema(
     }
 )
 
+# Their first input is what an optimizer steps, or its gradient.
+PARAMETER_OPS = r"aten::(addcdiv_|_foreach_(addcdiv_|add_|lerp_|norm)|_fused_(adam|adamw|sgd|adagrad)_)$"
 # `args` is kept on host events with these names, on SYNC events, and on any event that has a "Collective name".
 NAMES_WITH_ARGS = re.compile(
     r"record_param_comms$|_?c10d\w*::|(nccl|gloo|xccl|ucc|mpi):|symm_mem::|bucketing::|fsdp::|CompiledFunction$"
+    rf"|{PARAMETER_OPS}"
 )
 KEPT_ARGS = (
     "Input Dims", "Input type", "Concrete Inputs", "Collective name", "dtype", "In msg nelems", "Out msg nelems",
@@ -71,6 +74,12 @@ class ProcessGroup(msgspec.Struct, frozen=True):
     description: str = ""
     size: int | None = None
     ranks: tuple[int, ...] = ()  # empty when the trace does not give them all
+    backends: str = ""  # such as "cpu:gloo,cuda:nccl"
+
+    @property
+    def communicates(self) -> bool:
+        """torchtitan also makes groups for the axes that a job does not use."""
+        return self.size != 1 and "fake" not in self.backends
 
 
 class Device(msgspec.Struct, frozen=True):

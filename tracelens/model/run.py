@@ -8,10 +8,12 @@ import msgspec
 import polars as pl
 
 from tracelens.model.events import Header, Source
+from tracelens.model.graph_record import GraphRecord
 from tracelens.model.notes import Note
-from tracelens.model.terms import Activity, Flavour, Kind, Phase, Role
+from tracelens.model.terms import Activity, Evidence, Flavour, Kind, Phase, Purpose, Role, Traffic
 
 ROLE, KIND, PHASE, ACTIVITY = pl.Enum(Role), pl.Enum(Kind), pl.Enum(Phase), pl.Enum(Activity)
+PURPOSE, EVIDENCE = pl.Enum(Purpose), pl.Enum(Evidence)
 
 # What the device did, sorted by start. In a CPU run the training thread is the device.
 WORK_SCHEMA = pl.Schema(
@@ -37,21 +39,29 @@ COLLECTIVE_SCHEMA = pl.Schema(
     {
         "collective": pl.Int64(),
         "kind": KIND,
+        "purpose": PURPOSE,
+        "evidence": EVIDENCE,
         "group": pl.String(),  # names the same group on all of its ranks
         "group_size": pl.Int64(),
         "dtype": pl.String(),
         "payload": pl.Int64(),  # unsharded bytes; null if unknown
         "members": pl.List(pl.Int64()),  # unsharded bytes of each packed tensor, if known
+        "members_inferred": pl.Boolean(),  # true where they were worked out from sizes alone
+        "parameters": pl.List(pl.String()),  # the members' names, if known
+        "positions": pl.List(pl.Int64()),  # the members' places in their graph as traced, if it was captured
+        "graph": pl.Int64(),  # which of the rank's captured graphs holds it
         "shape": pl.String(),  # of the tensor or its members, for people
         "module": pl.String(),
         "seq": pl.Int64(),
         "comms_id": pl.String(),
         "peer": pl.Int64(),  # global rank at the other end of a send or receive
+        "peers": pl.List(pl.Int64()),  # of a batch of them; it has a `peer` if they are all one rank
         "uneven": pl.Boolean(),  # an all-to-all whose ranks move different amounts
         "step": pl.Int64(),
         "phase": PHASE,
         "micro_batch": pl.Int64(),
         "region": pl.Int64(),  # the compiled graph call that issued it
+        "replayed": pl.Boolean(),  # it ran inside a CUDA graph
         "stream": pl.Int64(),
         "issued": pl.Int64(),  # by the host; null if the trace does not say
         "start": pl.Int64(),
@@ -131,6 +141,11 @@ class Group(msgspec.Struct, frozen=True):
     description: str = ""
     size: int | None = None
     ranks: tuple[int, ...] = ()
+    stated: Traffic | None = None  # what the user says that it is for
+
+    @property
+    def stride(self) -> int | None:
+        return self.ranks[1] - self.ranks[0] if len(self.ranks) > 1 else None
 
 
 class RankInfo(msgspec.Struct, frozen=True):
@@ -145,6 +160,9 @@ class RankInfo(msgspec.Struct, frozen=True):
     capacity_bytes: int | None = None
     groups: tuple[Group, ...] = ()
     parameters: tuple[int, ...] = ()  # element counts of the compiled forward graph's float inputs, in order
+    graphs: tuple[GraphRecord, ...] = ()  # as `capture` stored them
+    joint_graph: bool = False  # forward and backward were traced as one graph, and ran without autograd
+    trainer: str | None = None  # "torchtitan" or "Lightning", where the trace shows it
     host_events: int = 0  # recorded host spans, each of which cost profiler time
     lost: tuple[tuple[int, int], ...] = ()  # stretches whose device events are missing
     notes: tuple[Note, ...] = ()

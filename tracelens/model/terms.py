@@ -43,6 +43,42 @@ class Phase(StrEnum):
     OTHER = "other"
 
 
+class Purpose(StrEnum):
+    """What a collective is for."""
+
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    UPDATE = "update"  # a sharded optimizer hands out the weights that it has stepped
+    ACTIVATIONS = "activations"  # and their gradients
+    TOKENS = "tokens"  # on their way to experts, or back
+    BOOKKEEPING = "bookkeeping"  # a loss, a norm, a count or a barrier
+    UNKNOWN = "unknown"
+
+
+class Evidence(StrEnum):
+    """Why a collective has its purpose, as the user reads it."""
+
+    STATED = "You said so with --mesh or --flavour."
+    GRAPH_RECORD = "The captured graph says so."
+    WRAPPER_LABEL = "It was issued under one of FSDP's labels."
+    GRADIENT_HOOK = "It was issued from a parameter's gradient hook."
+    DESCRIPTION = "The description of its process group says so."
+    OPTIMIZER_SHAPES = "Its group moves tensors of the shapes that the optimizer steps."
+    ORDER_OF_KINDS = "Its group gathers throughout the forward pass, and scatters only after it."
+    REDUCES_IN_FORWARD = "Its group reduces during the forward pass, before any gradient exists."
+    REDUCES_AFTER_FORWARD = "Its group reduces only during or after the backward pass."
+    FEEDS_SCATTER = "It reduces the tensor that a gradient's reduce-scatter takes or returns."
+    NORM_WEIGHTS = "It is a small reduction in backward on a group that splits the sequence, as for a norm's weight."
+    FOLLOWS_OPTIMIZER = "It comes with the optimizer, on a group that reduces gradients."
+    ROUTER = "It is an all-to-all in a model that routes tokens to experts."
+    EMBEDDING_TABLES = "It is an all-to-all in a model with sharded embedding tables."
+    BETWEEN_STAGES = "It is a send or a receive between two passes."
+    INSIDE_OP = "It is a send or a receive inside an op."
+    BUFFERS = "DDP broadcasts the model's buffers before each forward pass."
+    SCALARS = "It holds only a few numbers."
+    NONE = "The trace does not show what it is for. You can name its group with --mesh."
+
+
 class Activity(StrEnum):
     """Host activity that can explain lost time."""
 
@@ -63,7 +99,8 @@ class Flavour(StrEnum):
     FSDP2_COMPILED = "FSDP2, compiled blocks"
     FSDP1 = "FSDP1"
     DDP = "DDP"
-    OTHER = "other"
+    OTHER = "other"  # the model's own code issues the collectives, or there are none
+    UNKNOWN = "unknown"
 
 
 class Cause(StrEnum):
@@ -97,7 +134,7 @@ class IdleCause(StrEnum):
 
 
 class Traffic(StrEnum):
-    """What a process group is used for."""
+    """The kind of parallelism that a collective serves."""
 
     FSDP = "FSDP"
     HSDP = "HSDP replicas"
@@ -107,3 +144,5 @@ class Traffic(StrEnum):
     PIPELINE = "pipeline"
     EXPERT = "expert parallel"
     OTHER = "other"
+    UNKNOWN = "unknown"
+    BOOKKEEPING = "bookkeeping"

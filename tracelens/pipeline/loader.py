@@ -19,6 +19,7 @@ from tracelens.model.run import RankTimeline, Run
 from tracelens.model.units import count
 from tracelens.pipeline.meter import Meter
 from tracelens.pipeline.reduction import Options, reduce_all
+from tracelens.timeline.stated import Stated, parse_flavour, parse_mesh
 
 _FAR_APART_NS = 60 * 10**9
 _MOST_FAILURES_LISTED = 10
@@ -28,6 +29,8 @@ def load(
     paths: str | Path | Iterable[str | Path],
     *,
     comm_patterns: Sequence[str] = (),
+    flavour: str | None = None,
+    mesh: str | None = None,
     cache: bool = True,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -36,13 +39,15 @@ def load(
 ) -> Run:
     """Load one run from files, folders, globs or archives.
 
-    `comm_patterns` are regular expressions for more kernels to count as communication. `workers` is the number of
-    processes (1 for none but this one), and `scheduler` the address of a Dask cluster to use in their place.
+    `comm_patterns` are regular expressions for more kernels to count as communication. `flavour` (such as "fsdp2")
+    and `mesh` (such as "dp_shard=4,tp=2", outermost first) say what the trace may not show. `workers` is the number
+    of processes (1 for none but this one), and `scheduler` the address of a Dask cluster to use in their place.
     `progress(done, total)` is called on this thread, in bytes. Setting `cancel` raises `Cancelled` here.
     """
     if workers is not None and workers < 1:
         raise TracelensError(f"workers must be 1 or more, not {workers}")
     patterns = _checked([comm_patterns] if isinstance(comm_patterns, str) else comm_patterns)
+    stated = Stated(None if flavour is None else parse_flavour(flavour), () if mesh is None else parse_mesh(mesh))
     meter = Meter(progress, cancel)
     found = discover([paths] if isinstance(paths, str | os.PathLike) else paths, meter.check)
     notes, failures = found.notes, found.failures
@@ -54,7 +59,7 @@ def load(
     ranks = _numbered(timelines, notes)
     notes = [*_on_failures(failures), *notes, *_on_distance(ranks)]
     label = selection.label((rank.info.source for rank in ranks), found.in_folder)
-    run = timeline.join_ranks(ranks, label, tuple(notes))
+    run = timeline.join_ranks(ranks, label, tuple(notes), stated)
     meter.check()
     return run
 

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tracelens.model.intervals import ints
-from tracelens.model.run import COLLECTIVE_SCHEMA
+from tracelens.model.run import COLLECTIVE_SCHEMA, Group
 from tracelens.model.terms import POINT_TO_POINT, ROOT_MODULE, Kind
 from tracelens.timeline import names, tensors
 from tracelens.timeline.groups import Groups
@@ -58,13 +58,14 @@ class _Call:
     peer: int | None
     uneven: bool
     result_elements: int | None  # tells which `wait_tensor` is its own
+    member_shapes: list[Shape] | None
 
 
 def describe_calls(trace: Trace, groups: Groups, anchors: pl.DataFrame, carriers: pl.DataFrame) -> pl.DataFrame:
     """One row for each collective.
 
     `anchors` has a host moment (tid, start, end) inside each call, in issue order. `carriers` has the name_id and
-    args of the kernel, or of the worker's span, that carried it.
+    args of the kernel, or of the worker's span, that carried it, and for a worker its `pool`.
     """
     stack = (names.COMMS_RECORD, names.FUNCTIONAL_CALL, names.C10D_CALL, names.BACKEND_CALL, names.SYMMETRIC_CALL)
     events = [_around(trace.nest(names.FSDP2_ISSUE), anchors), _copy_ins(trace, anchors)]
@@ -77,12 +78,21 @@ def describe_calls(trace: Trace, groups: Groups, anchors: pl.DataFrame, carriers
     repeatable = pl.col("args").str.replace_all(_COUNTERS, '"counter":0')
     columns = (column for own in events for column in own.select("name_id", repeatable))
     keys = pl.DataFrame({str(place): column for place, column in enumerate(columns)})
+    keys = keys.with_columns(
+        pool=carriers["pool"] if "pool" in carriers else pl.Series([None] * len(keys), dtype=pl.Int64)
+    )
     _, firsts, rows = np.unique(keys.hash_rows().to_numpy(), return_index=True, return_inverse=True)
+    stacks = [(pool, list(map(layer, key[::2], key[1::2]))) for *key, pool in keys[firsts].rows()]
+    pool_sizes: dict[int | None, int | None] = {}
+    for pool, (_, _, *layers) in stacks:  # only a gather or a scatter shows the size of its workers' group
+        present = list(filter(None, layers))
+        pool_sizes[pool] = pool_sizes.get(pool) or _group_size(_kind({}, present), present)
     calls = []
-    for key in keys[firsts].rows():
-        label, packed, *layers = map(layer, key[::2], key[1::2])
-        calls.append(_describe([own for own in layers if own], label, packed, groups))
-    schema: dict[str, Any] = {field.name: COLLECTIVE_SCHEMA.get(field.name, pl.Int64) for field in fields(_Call)}
+    for pool, (label, packed, *layers) in stacks:
+        workers = None if pool is None else groups.of_workers(pool, pool_sizes[pool])
+        calls.append(_describe(list(filter(None, layers)), label, packed, groups, workers))
+    types = {**COLLECTIVE_SCHEMA, "result_elements": pl.Int64, "member_shapes": pl.List(pl.List(pl.Int64))}
+    schema: dict[str, Any] = {field.name: types[field.name] for field in fields(_Call)}
     table = pl.DataFrame({name: [getattr(call, name) for call in calls] for name in schema}, schema=schema)
     metadata = events[2]["args"].fill_null("") + events[-1]["args"].fill_null("")
     return table.select(pl.all().gather(pl.Series(rows, dtype=pl.Int64))).with_columns(
@@ -104,14 +114,20 @@ def _copy_ins(trace: Trace, anchors: pl.DataFrame) -> pl.DataFrame:
     return packs.select(pl.col("name_id", "args").gather(fresh))
 
 
-def _describe(layers: list[Layer], label: Layer | None, packed: Layer | None, groups: Groups) -> _Call:
+def _kind(metadata: Args, layers: list[Layer]) -> Kind:
+    candidates = (str(metadata.get("Collective name", "")), *(layer.name for layer in layers))
+    return next((kind for name in candidates if (kind := kind_of(name)) is not Kind.UNKNOWN), Kind.UNKNOWN)
+
+
+def _describe(
+    layers: list[Layer], label: Layer | None, packed: Layer | None, groups: Groups, workers: Group | None
+) -> _Call:
     metadata: Args = {}
     for layer in layers:
         if "Collective name" in layer.args:
             metadata |= layer.args
-    candidates = (str(metadata.get("Collective name", "")), *(layer.name for layer in layers))
-    kind = next((kind for name in candidates if (kind := kind_of(name)) is not Kind.UNKNOWN), Kind.UNKNOWN)
-    group = groups.of(metadata, tensors.whole(metadata.get("Group size")) or _group_size(kind, layers))
+    kind = _kind(metadata, layers)
+    group = workers or groups.of(metadata, tensors.whole(metadata.get("Group size")) or _group_size(kind, layers))
     dtype = tensors.dtype(metadata.get("dtype")) if "dtype" in metadata else _input_dtype(layers)
     elements, shapes = _elements(kind, metadata, layers, group.size)
     width = tensors.WIDTHS.get(dtype or "")
@@ -132,11 +148,12 @@ def _describe(layers: list[Layer], label: Layer | None, packed: Layer | None, gr
         members=members,
         shape=tensors.describe(shapes),
         module=module_of(label.name) if label else None,
-        peer=_peer(kind, metadata, group.ranks),
+        peer=_place_of_peer(kind, layers) if workers else _peer(kind, metadata, group.ranks),
         # Without its metadata an all-to-all cannot be shown to be even.
         uneven=kind is Kind.ALL_TO_ALL and (len(splits) > 1 or not metadata),
         result_elements=tensors.whole(metadata.get("Out msg nelems"))
         or (sharded if kind is Kind.REDUCE_SCATTER else elements),
+        member_shapes=shapes or None,
     )
 
 
@@ -169,6 +186,12 @@ def _elements(kind: Kind, metadata: Args, layers: list[Layer], ranks: int | None
             from_dims = (given * ranks if ranks else None) if gathers else given
             return from_dims if counted is None else counted, shapes
     return counted, []
+
+
+def _place_of_peer(kind: Kind, layers: list[Layer]) -> int | None:
+    """Within the group, which is not known until the ranks are joined."""
+    places = (tensors.input_number(args, 2) for name, args in layers if name.startswith("c10d::"))
+    return next(places, None) if kind in (Kind.SEND, Kind.RECV) else None
 
 
 def _peer(kind: Kind, metadata: Args, ranks: tuple[int, ...]) -> int | None:

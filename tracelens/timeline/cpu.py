@@ -13,7 +13,9 @@ from tracelens.timeline import names, tensors
 from tracelens.timeline.calls import describe_calls, kind_of
 from tracelens.timeline.gpu import NO_THREAD
 from tracelens.timeline.groups import Groups
+from tracelens.timeline.purposes import with_context
 from tracelens.timeline.spans import NONE, Nest, Trace
+from tracelens.timeline.workers import CALLING_THREAD, worker_pools
 
 ISSUE = f"{names.FUNCTIONAL_CALL}|{names.C10D_CALL}"
 COMPILED = f"{names.COMPILED_GRAPH}|{names.COMPILED_FUNCTION}"
@@ -51,6 +53,7 @@ def build(trace: Trace, groups: Groups, thread: int) -> tuple[pl.DataFrame, pl.D
     return work.with_columns(
         stream=pl.col("stream").fill_null(thread),
         queued="start",
+        moment="start",
         packs=pl.col("role") == Role.PACK,
     ), table
 
@@ -92,7 +95,11 @@ def _collectives(trace: Trace, groups: Groups, thread: int) -> pl.DataFrame:
         .cast({"collective": pl.Int64})
     )
     anchors = found.select(tid=pl.col("thread").fill_null(NO_THREAD), start="queued", end="queued")
-    return found.drop("shape").hstack(describe_calls(trace, groups, anchors, found))
+    on_worker = (pl.col("tid") != pl.col("thread")).fill_null(pl.col("tid") != thread)
+    pools = worker_pools(trace.header, found.filter(on_worker)["tid"].unique())
+    found = found.with_columns(pool=pl.col("tid").replace_strict(pools, default=CALLING_THREAD, return_dtype=pl.Int64))
+    table = found.drop("shape").hstack(describe_calls(trace, groups, anchors, found))
+    return with_context(trace, table.with_columns(moment="queued", replayed=False), anchors)
 
 
 def _pieces(trace: Trace, thread: int) -> pl.DataFrame:

@@ -12,8 +12,10 @@ from tracelens.model.intervals import Ints, ints
 from tracelens.model.run import ROLE
 from tracelens.model.terms import Role
 from tracelens.timeline import names, tensors
+from tracelens.timeline.batches import records_without_kernels, with_batches
 from tracelens.timeline.calls import describe_calls
 from tracelens.timeline.groups import Groups
+from tracelens.timeline.purposes import with_context
 from tracelens.timeline.spans import NONE, Trace
 
 NO_THREAD = -(2**62)
@@ -40,7 +42,11 @@ def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
     # One grid serves matrix products of any depth, which only the op's sizes tell apart.
     shape = work["shape"] ^ trace.ops.column("shape", callers).fill_null(0)
     return _classify(trace, work, anchors, ops, comm_patterns).with_columns(
-        name=trace.labels(work["name_id"]), op=trace.labels(ops), shape=shape
+        name=trace.labels(work["name_id"]),
+        op=trace.labels(ops),
+        shape=shape,
+        replayed=pl.col("correlation").is_in(trace.api(names.GRAPH_LAUNCH)["correlation"].implode())
+        & pl.col("launch").is_not_null(),
     )
 
 
@@ -116,20 +122,23 @@ def main_stream(work: pl.DataFrame) -> int:
 def with_launch_order(work: pl.DataFrame) -> pl.DataFrame:
     """Add `queued`: the launch time, or for work without one a time that keeps its place on its stream.
 
-    It is null for work that was launched before the capture began.
+    It is null for work that was launched before the capture began. `moment` is the same, except that a replayed
+    graph's kernels are spread over its launch call in their order, so that a phase can begin between two of them.
     """
     if work["launch"].null_count() == len(work):
-        return work.with_columns(queued="start")
+        return work.with_columns(queued="start", moment="start")
     launch = pl.col("launch")
     first_launched = pl.col("start").filter(launch.is_not_null()).min()
     never_launched = launch.is_null().all().over("stream") & (pl.col("start") > first_launched)
+    place = pl.int_range(pl.len()).over("correlation") / pl.len().over("correlation")
+    within_launch = pl.when("replayed").then((place * (pl.col("launch_end") - launch)).cast(pl.Int64)).otherwise(0)
     return work.with_columns(
         queued=pl.when(never_launched).then("start").otherwise(launch.forward_fill().over("stream"))
-    )
+    ).with_columns(moment=pl.col("queued") + within_launch)
 
 
-def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.DataFrame, Ints]:
-    """The collectives in issue order, and for each row of `work` the one that it carries, or NONE."""
+def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.DataFrame, Ints, pl.DataFrame]:
+    """The collectives in issue order, the one that each row of `work` carries, and the calls that launched nothing."""
     comm = (
         work.with_row_index("row")
         .filter(pl.col("role") == Role.COMM)
@@ -139,7 +148,7 @@ def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.Da
     found = (
         comm.group_by("call")
         .agg(
-            pl.col("launch", "launch_end", "thread", "queued", "stream", "start").first(),
+            pl.col("launch", "launch_end", "thread", "queued", "moment", "replayed", "stream", "start").first(),
             pl.col("name_id", "args").get((pl.col("end") - pl.col("start")).arg_max()),
             pl.col("end").max(),
         )
@@ -156,14 +165,23 @@ def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.Da
     calls = describe_calls(trace, groups, anchors, found).with_columns(
         call=issuing.column("end", outermost) - issuing.column("start", outermost)
     )
-    table = found.select("collective", "stream", "start", "end", "queued", "thread", issued="launch").hstack(calls)
+    timing = ("collective", "stream", "start", "end", "queued", "moment", "replayed", "thread")
+    table = found.select(*timing, issued="launch").hstack(calls).with_columns(peers=pl.lit(None, pl.List(pl.Int64)))
+    unlaunched = records_without_kernels(trace, groups, anchors) if table["payload"].fill_null(0).min() == 0 else None
+    if unlaunched is not None:
+        table = with_batches(trace, table, anchors, unlaunched)
+    table = with_context(trace, table, anchors)
     # A kernel from before the capture has no metadata, but its stream may serve one group only.
     labelled = pl.col("issued").is_not_null()
     inherits = ~labelled & (pl.col("group").filter(labelled).n_unique().over("stream") == 1)
-    return table.with_columns(
-        pl.when(inherits).then(pl.col(name).filter(labelled).first().over("stream")).otherwise(name).alias(name)
-        for name in ("group", "group_size")
-    ), carried
+    return (
+        table.with_columns(
+            pl.when(inherits).then(pl.col(name).filter(labelled).first().over("stream")).otherwise(name).alias(name)
+            for name in ("group", "group_size")
+        ),
+        carried,
+        table.clear() if unlaunched is None else unlaunched,
+    )
 
 
 def packed_for(trace: Trace, work: pl.DataFrame, table: pl.DataFrame) -> Ints:

@@ -2,11 +2,14 @@
 
 import re
 
+from msgspec.structs import replace
+
 from tracelens.model.events import Header
 from tracelens.model.run import UNKNOWN_GROUP, Group
 from tracelens.timeline.tensors import Args, whole
 
 LARGEST_GROUP = 2**20
+WORKERS = "workers"  # starts the key of a pool of gloo's threads, until the ranks are joined
 
 
 class Groups:
@@ -28,6 +31,11 @@ class Groups:
             group = self._named[str(name)] = self._describe(str(name), args, size)
         return self.used.setdefault(group.key, group)
 
+    def of_workers(self, pool: int, size: int | None) -> Group:
+        sizes = {group.size for group in self._declared.values() if group.communicates}
+        group = Group(f"{WORKERS} {pool}", size=size or (sizes.pop() if len(sizes) == 1 else None))
+        return self.used.setdefault(group.key, group)
+
     def _describe(self, name: str, args: Args, size: int | None) -> Group:
         declared = self._declared.get(name)
         size = size or (declared.size if declared else None)
@@ -40,9 +48,11 @@ class Groups:
 
     def _guess(self, size: int | None) -> Group:
         """For a collective that names no group: the declared one that fits, if all that fit have the same ranks."""
-        fitting = [group for group in self._declared.values() if size is None or group.size == size]
+        declared = [group for group in self._declared.values() if group.communicates or size == 1]
+        fitting = [group for group in declared if size in (None, group.size)]
         if fitting and len({(group.size, group.ranks) for group in fitting}) == 1:
-            return self._describe(fitting[0].name, {}, fitting[0].size)
+            group = self._describe(fitting[0].name, {}, fitting[0].size)
+            return group if len(fitting) == 1 else replace(group, description="")  # it may be any of them
         if size is None or size == self._world:
             return Group(UNKNOWN_GROUP, size=None if fitting else self._world)
         return Group(f"{UNKNOWN_GROUP} of {size}", size=size)

@@ -6,21 +6,32 @@ from collections.abc import Sequence
 import msgspec
 import polars as pl
 
+from tracelens.model.errors import TracelensError
 from tracelens.model.notes import Note
 from tracelens.model.run import TABLES, TIME_COLUMNS, RankTimeline, Run
 from tracelens.model.terms import Flavour
+from tracelens.model.units import count
 from tracelens.timeline import matching
 from tracelens.timeline.clocks import describe_clocks, estimate_offsets
 from tracelens.timeline.numbering import numbered_alike
+from tracelens.timeline.placing import with_placed_pools
+from tracelens.timeline.stated import NOTHING_STATED, Stated
 
 MATCHED_COLUMNS = ("match", "matched_ranks", "transfer", "transfer_is_bound", "peer_wait", "last_rank")
 
 
-def join_ranks(timelines: Sequence[RankTimeline], label: str, notes: Sequence[Note] = ()) -> Run:
+def join_ranks(
+    timelines: Sequence[RankTimeline], label: str, notes: Sequence[Note] = (), stated: Stated = NOTHING_STATED
+) -> Run:
     ordered = numbered_alike(sorted(timelines, key=lambda timeline: timeline.rank))
-    groups = {group.key: group for timeline in ordered for group in timeline.info.groups}
     declared = max(timeline.info.header.world_size or 0 for timeline in ordered)
     world_size = max(declared, ordered[-1].rank + 1)
+    if stated.mesh:
+        if world_size > stated.ranks or declared not in (0, stated.ranks):
+            raise TracelensError(f"{label}: has {count(world_size, 'rank')}, but the given mesh has {stated.ranks:,}")
+        world_size = stated.ranks
+    ordered = [stated.applied_to(timeline) for timeline in with_placed_pools(ordered, world_size, stated)]
+    groups = {group.key: group for timeline in ordered for group in timeline.info.groups}
 
     rows = matching.match_by_order(matching.stack(ordered, groups))
     offsets = estimate_offsets(rows, {timeline.rank: timeline.info.header.host for timeline in ordered})
@@ -28,7 +39,7 @@ def join_ranks(timelines: Sequence[RankTimeline], label: str, notes: Sequence[No
     if len(ordered) == world_size > 1:  # all ranks are here, so a group that they all joined is complete
         everyone = pl.col("expected") == world_size
         rows = rows.with_columns(pl.col("group_size").fill_null(pl.when(everyone).then(world_size)))
-    rows = matching.split_transfer(matching.match_by_time(rows))
+    rows = matching.split_transfer(matching.match_by_time(rows), ordered[0].info.on_cpu)
 
     origin = min(_first_time(timeline) - offsets[timeline.rank] for timeline in ordered)
     matched, ranks, row = rows.select(MATCHED_COLUMNS), {}, 0
@@ -36,8 +47,8 @@ def join_ranks(timelines: Sequence[RankTimeline], label: str, notes: Sequence[No
         own = matched.slice(row, len(timeline.collectives))
         ranks[timeline.rank] = _shifted(timeline, origin + offsets[timeline.rank], own)
         row += len(own)
-    flavours = Counter(timeline.info.flavour for timeline in ordered if timeline.info.flavour is not Flavour.OTHER)
-    flavour = flavours.most_common(1)[0][0] if flavours else Flavour.OTHER
+    flavours = Counter(timeline.info.flavour for timeline in ordered)
+    flavour = max(flavours, key=lambda flavour: (flavour not in (Flavour.OTHER, Flavour.UNKNOWN), flavours[flavour]))
     return Run(label, ranks, describe_clocks(rows, offsets), world_size, flavour, tuple(notes))
 
 

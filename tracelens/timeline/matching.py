@@ -24,8 +24,10 @@ def stack(timelines: list[RankTimeline], groups: Mapping[str, Group]) -> pl.Data
     loaded = {timeline.rank for timeline in timelines}
     present = {key: len(loaded.intersection(group.ranks)) for key, group in groups.items() if group.ranks}
     kind, rank, peer = pl.col("kind"), pl.col("rank"), pl.col("peer")
-    direction = (
-        pl.when(kind == Kind.SEND).then(pl.format("{}>{}", rank, peer)).otherwise(pl.format("{}>{}", peer, rank))
+    direction = pl.coalesce(
+        pl.when(kind == Kind.SEND).then(pl.format("{}>{}", rank, peer)),
+        pl.when(kind == Kind.RECV).then(pl.format("{}>{}", peer, rank)),
+        pl.format("{}<>{}", pl.min_horizontal(rank, peer), pl.max_horizontal(rank, peer)),
     )
     point_to_point = kind.is_in(POINT_TO_POINT)
     # A group whose members are unknown is only taken to be all ranks if nothing says that it is smaller.
@@ -83,13 +85,16 @@ def match_by_time(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(match=pl.Series(match, dtype=pl.Int64))
 
 
-def split_transfer(rows: pl.DataFrame) -> pl.DataFrame:
+def split_transfer(rows: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
     """Add the columns that need all ranks: transfer, peer wait and the last rank to arrive."""
     length = pl.col("end") - pl.col("start")
     seen = pl.len().over("match").cast(pl.Int64)
     uneven = pl.col("uneven").any().over("match")
     after_last_arrival = (pl.col("end") - pl.col("start").max().over("match")).clip(0, length)
     transfer = pl.when(uneven).then(after_last_arrival).otherwise(length.min().over("match"))
+    if on_cpu:  # gloo keeps the span of a send or a receive open until the thread waits for it
+        both_posted = (pl.col("end").min() - pl.col("start").max()).over("match").clip(0, length)
+        transfer = pl.when(pl.col("kind").is_in(POINT_TO_POINT)).then(both_posted).otherwise(transfer)
     members = pl.when(pl.col("kind").is_in(POINT_TO_POINT)).then(2).otherwise(pl.col("group_size").fill_null(np.inf))
     latest = pl.col("rank").get(pl.col("start").arg_max()).over("match")
     shortest = pl.col("rank").get(length.arg_min()).over("match")

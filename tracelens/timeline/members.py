@@ -62,8 +62,10 @@ def with_members(collectives: pl.DataFrame, parameters: list[Shape]) -> pl.DataF
         for number, payload, shapes in zip(numbers, payloads, known[phase, group, counts], strict=False):
             if len(shapes) > 1:
                 total = sum(map(prod, shapes))
-                rows.append((number, [payload * prod(shape) // total for shape in shapes], tensors.describe(shapes)))
-    schema = {name: COLLECTIVE_SCHEMA[name] for name in ("collective", "members", "shape")}
+                rows.append(
+                    (number, [payload * prod(shape) // total for shape in shapes], tensors.describe(shapes), True)
+                )
+    schema = {name: COLLECTIVE_SCHEMA[name] for name in ("collective", "members", "shape", "members_inferred")}
     listed = collectives.drop_nulls("members").select("collective")
     filled = pl.DataFrame(rows, schema=schema, orient="row").join(listed, on="collective", how="anti")
     return collectives.update(filled, on="collective")

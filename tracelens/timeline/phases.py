@@ -1,54 +1,63 @@
-"""Forward, backward and optimizer phases, and the micro-batches that they belong to."""
+"""Each step, tiled by its phases and the micro-batches that they belong to."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import polars as pl
 
-from tracelens.model.intervals import Intervals, Ints, ints
+from tracelens.model.intervals import Ints, ints
 from tracelens.model.run import PHASE_SCHEMA
 from tracelens.model.terms import Phase
-from tracelens.timeline import names
-from tracelens.timeline.spans import Trace
+from tracelens.timeline.passes import Pass
 from tracelens.timeline.steps import DeviceClock
 
 
-def find_phases(trace: Trace, steps: pl.DataFrame, clock: DeviceClock) -> pl.DataFrame:
-    """Phases tile each step. What lies between the last backward pass and the optimizer counts as optimizer."""
-    nodes = Intervals.of(trace.host(f"{names.BACKWARD}|{names.BACKWARD_END}"))
-    optimizers = Intervals.of(trace.host(names.OPTIMIZER))
-    forward_ops = ints(trace.host(names.FORWARD)["start"])
-    forward_ops = forward_ops[((nodes | optimizers).holding(forward_ops)) < 0]  # not recomputation
+def find_phases(
+    passes: list[Pass], steps: pl.DataFrame, clock: DeviceClock, sent: Ints, received: Ints
+) -> pl.DataFrame:
+    """`sent` and `received` are the times of a pipeline's handovers."""
     rows = []
     for step, start, end in steps.select("step", "host_start", "host_end").rows():
-        window = Intervals.between(start, end)
-        passes, updates = _passes(window & nodes, forward_ops), window & optimizers
-        cuts: list[tuple[Phase, int, int]] = []
-        for micro_batch, (first, last) in enumerate(passes):
-            cuts += [(Phase.FORWARD, micro_batch, first), (Phase.BACKWARD, micro_batch, last)]
-        final = max(len(passes) - 1, 0)
-        if not passes and np.any((forward_ops >= start) & (forward_ops < end)):
-            cuts.append((Phase.FORWARD, 0, int(updates.starts[0]) if len(updates) else end))
-        if len(updates):
-            cuts.append((Phase.OPTIMIZER, final, int(updates.ends[-1])))
-        for phase, micro_batch, until in (*cuts, (Phase.OTHER, final, end)):
+        inside = [replace(one, end=min(one.end, end)) for one in passes if one.end > start and one.start < end]
+        # Several optimizers in a row are one phase.
+        inside = [
+            one
+            for one, following in zip_longest(inside, inside[1:])
+            if not (following and one.phase is following.phase is Phase.OPTIMIZER)
+        ]
+        seen = Counter[Phase]()
+        micro_batch = 0
+        for one, following in zip_longest(inside, inside[1:]):
+            if one.phase is not Phase.OPTIMIZER:
+                micro_batch = seen[one.phase] if one.micro_batch is None else one.micro_batch
+                seen[one.phase] += 1
+            until = min(_end(one, following, end, sent, received), end)
             if until > start:
-                rows.append((step, phase, micro_batch, start, until, start, until))
+                rows.append((step, one.phase, micro_batch, start, until, start, until))
                 start = until
+        if end > start:
+            rows.append((step, Phase.OTHER, micro_batch, start, end, start, end))
     phases = pl.DataFrame(rows, schema=PHASE_SCHEMA, orient="row")
     return phases.with_columns(start=clock(ints(phases["start"])), end=clock(ints(phases["end"])))
 
 
-def _passes(nodes: Intervals, forward_ops: Ints) -> list[tuple[int, int]]:
-    """Autograd nodes with no forward op between them are one backward pass."""
-    if not len(nodes):
-        return []
-    apart = np.searchsorted(forward_ops, nodes.starts[1:]) > np.searchsorted(forward_ops, nodes.ends[:-1])
-    return list(zip(nodes.starts[np.r_[True, apart]].tolist(), nodes.ends[np.r_[apart, True]].tolist(), strict=True))
+def _end(current: Pass, following: Pass | None, step_end: int, sent: Ints, received: Ints) -> int:
+    """A pass has the sends after it and the receives before it. Clipping belongs to the optimizer."""
+    gap_end = following.start if following else step_end
+    sends, receives = (times[(times >= current.end) & (times < gap_end)] for times in (sent, received))
+    if len(sends):
+        return int(receives[receives > sends[-1]].min(initial=sends[-1] + 1 if not len(receives) else gap_end))
+    if len(receives):
+        return int(receives[0])
+    return gap_end if current.phase is Phase.FORWARD else current.end
 
 
 def with_phase(rows: pl.DataFrame, phases: pl.DataFrame) -> pl.DataFrame:
-    """Add the step, phase and micro-batch in which each row was `queued`."""
-    queued = ints(rows["queued"].fill_null(np.iinfo(np.int64).min))
-    index = np.searchsorted(ints(phases["host_start"]), queued, "right") - 1
-    inside = (index >= 0) & (queued < np.append(ints(phases["host_end"]), 0)[index])
-    found = phases.select("step", "phase", "micro_batch")[pl.Series(np.where(inside, index, -1)).replace(-1, None)]
-    return rows.hstack(found)
+    """Add the step, phase and micro-batch of each row's `moment` on the host."""
+    labels = [name for name in ("step", "phase", "micro_batch") if name in phases.columns]
+    moments = ints(rows["moment"].fill_null(np.iinfo(np.int64).min))
+    index = np.searchsorted(ints(phases["host_start"]), moments, "right") - 1
+    inside = (index >= 0) & (moments < np.append(ints(phases["host_end"]), 0)[index])
+    return rows.with_columns(phases.select(labels)[pl.Series(np.where(inside, index, -1)).replace(-1, None)])

@@ -1,6 +1,7 @@
 """One rank's events, reduced to its tables."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,7 +12,7 @@ from tracelens.model.events import Category, Device, RankEvents
 from tracelens.model.intervals import Intervals, ints
 from tracelens.model.notes import Note
 from tracelens.model.run import COLLECTIVE_SCHEMA, MEMORY_SCHEMA, WORK_SCHEMA, RankInfo, RankTimeline
-from tracelens.model.terms import Activity, Flavour
+from tracelens.model.terms import Activity, Flavour, Phase
 from tracelens.timeline import cpu, gpu, names
 from tracelens.timeline.activity import find_activity
 from tracelens.timeline.flavour import detect_flavour
@@ -19,16 +20,20 @@ from tracelens.timeline.gpu_waits import with_waits
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.integrity import integrity_notes, missing_kernels
 from tracelens.timeline.members import graph_parameters, with_members
-from tracelens.timeline.phases import find_phases, with_phase
+from tracelens.timeline.phases import with_phase
+from tracelens.timeline.recorded import graph_templates, read_graphs, with_parameter_names
+from tracelens.timeline.shapes import without_wrong_shapes
 from tracelens.timeline.spans import NONE, Trace
 from tracelens.timeline.steps import DeviceClock, find_steps
+from tracelens.timeline.structure import find_structure
 
 
 def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTimeline:
     """Times stay the file's own until the ranks are joined."""
+    events = without_wrong_shapes(events)
     trace, groups, notes = Trace(events), Groups(events.header), list(events.notes)
     on_cpu = not (trace.events["category"] <= Category.MEMSET).any()
-    device_id = None
+    graphs, device_id, templates = read_graphs(events.header, notes), None, []
     if on_cpu:
         main_stream = _training_thread(trace, events)
         work, collectives = cpu.build(trace, groups, main_stream)
@@ -40,24 +45,28 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
         unanswered, lost = missing_kernels(trace, work, events.truncated)
         work, device_id = _busiest_device(work, notes)
         work, main_stream = gpu.with_launch_order(work), gpu.main_stream(work)
-        collectives, carried = gpu.collectives(trace, groups, work)
+        collectives, carried, unlaunched = gpu.collectives(trace, groups, work)
         notes += integrity_notes(work, unanswered, lost)
+        if collectives["replayed"].any():
+            templates = [unlaunched, *graph_templates(graphs, groups)]
 
     activity = find_activity(trace, work)
     clock = DeviceClock(work.clear() if on_cpu else work, main_stream)
     compiling = Intervals.of(activity.filter(pl.col("activity") == Activity.COMPILING))
-    steps, step_source = find_steps(trace, work, clock, unanswered, lost, compiling)
+    cut_steps = partial(find_steps, trace, work, clock=clock, unanswered=unanswered, lost=lost, compiling=compiling)
+    structure = find_structure(trace, work, collectives, groups, graphs, templates, cut_steps, clock)
+    steps, phases = structure.steps, structure.phases
     if on_cpu and events.truncated:
         lost = Intervals.between(int(ints(work.filter(stream=main_stream)["end"]).max(initial=0)), steps["end"][-1])
         steps = steps.with_columns(partial=True)  # threads are written one after another, so any step may lack some
-    phases = find_phases(trace, steps, clock)
-    work, collectives = with_phase(work, phases), _with_region(with_phase(collectives, phases), activity)
+    work, collectives = with_phase(work, phases), _with_region(structure.collectives, activity, structure.joint)
     flavour = detect_flavour(trace, collectives)
     if not on_cpu:
         collectives = with_waits(trace, work, collectives, main_stream, flavour)
         owners = np.where(carried != NONE, carried, gpu.packed_for(trace, work, collectives))
         work = work.with_columns(collective=pl.Series(owners).replace(NONE, None))
     parameters = graph_parameters(trace, steps) if flavour is Flavour.SIMPLE_FSDP else []
+    collectives = with_parameter_names(collectives).with_columns(members_inferred=False)
     if parameters:
         collectives = with_members(collectives, parameters)
 
@@ -73,11 +82,14 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
         flavour=flavour,
         on_cpu=on_cpu,
         main_stream=main_stream,
-        step_source=step_source,
+        step_source=structure.step_source,
         device="CPU" if on_cpu else device.name or None,
         capacity_bytes=device.memory_bytes,
-        groups=tuple(groups.used[key] for key in sorted(groups.used)),
+        groups=tuple(groups.used[key] for key in sorted(set(collectives["group"]))),
         parameters=tuple(map(prod, parameters)),
+        graphs=graphs,
+        joint_graph=structure.joint and flavour is Flavour.SIMPLE_FSDP,
+        trainer=next((trainer for trainer, sign in names.TRAINERS.items() if trace.matches(sign).any()), None),
         host_events=int(trace.events["category"].is_between(Category.API, Category.ANNOTATION).sum()),
         lost=tuple(zip(lost.starts.tolist(), lost.ends.tolist(), strict=True)),
         notes=tuple(notes),
@@ -120,7 +132,10 @@ def _busiest_device(work: pl.DataFrame, notes: list[Note]) -> tuple[pl.DataFrame
     return work.filter(pl.col("pid") == device), device
 
 
-def _with_region(collectives: pl.DataFrame, activity: pl.DataFrame) -> pl.DataFrame:
+def _with_region(collectives: pl.DataFrame, activity: pl.DataFrame, joint: bool) -> pl.DataFrame:
+    if joint:  # no span marks the graph, which runs once for each micro-batch
+        in_graph = pl.col("phase").is_in([Phase.FORWARD, Phase.BACKWARD])
+        return collectives.with_columns(region=pl.when(in_graph).then(pl.struct("step", "micro_batch").rank("dense")))
     regions = Intervals.of(activity.filter(pl.col("activity") == Activity.COMPILED_REGION))
     return collectives.with_columns(
         region=pl.Series(regions.holding(collectives["issued"].fill_null(0))).replace(NONE, None)

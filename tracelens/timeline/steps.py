@@ -8,6 +8,7 @@ import polars as pl
 from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import STEP_SCHEMA, StepSource
 from tracelens.timeline import names
+from tracelens.timeline.passes import Pass
 from tracelens.timeline.spans import Trace
 
 EARLIEST = np.iinfo(np.int64).min
@@ -19,8 +20,8 @@ class DeviceClock:
     """Turns a host time into the time at which the main stream had done all that was launched before it."""
 
     def __init__(self, work: pl.DataFrame, main_stream: int) -> None:
-        main = work.filter(pl.col("stream") == main_stream).select("queued", "end")
-        self._queued = np.maximum.accumulate(ints(main["queued"].fill_null(EARLIEST)))
+        main = work.filter(pl.col("stream") == main_stream).select("moment", "end")
+        self._queued = np.maximum.accumulate(ints(main["moment"].fill_null(EARLIEST)))
         self._ends = np.maximum.accumulate(ints(main["end"]))
 
     def __call__(self, host_times: Ints) -> Ints:
@@ -28,11 +29,17 @@ class DeviceClock:
 
 
 def find_steps(
-    trace: Trace, work: pl.DataFrame, clock: DeviceClock, unanswered: Ints, lost: Intervals, compiling: Intervals
+    trace: Trace,
+    work: pl.DataFrame,
+    passes: list[Pass],
+    clock: DeviceClock,
+    unanswered: Ints,
+    lost: Intervals,
+    compiling: Intervals,
 ) -> tuple[pl.DataFrame, StepSource]:
     """`unanswered` has the times of launches whose kernels are missing."""
     queued = np.sort(ints(work["queued"].drop_nulls()))
-    numbers, edges, source = _host_edges(trace, work, queued)
+    numbers, edges, source = _host_edges(trace, work, queued, passes)
     boundaries = clock(edges)
     if source == "whole trace":
         boundaries = ints(work.select(pl.col("start").min(), pl.col("end").max()).row(0))
@@ -56,21 +63,20 @@ def find_steps(
     return pl.DataFrame(columns, schema=STEP_SCHEMA), source
 
 
-def _host_edges(trace: Trace, work: pl.DataFrame, queued: Ints) -> tuple[Sequence[int], Ints, StepSource]:
+def _host_edges(
+    trace: Trace, work: pl.DataFrame, queued: Ints, passes: list[Pass]
+) -> tuple[Sequence[int], Ints, StepSource]:
     markers = trace.host(names.STEP).unique("name_id", keep="first", maintain_order=True)
     if len(markers):
         numbers = [int(trace.names[name].partition("#")[2]) for name in markers["name_id"]]
         if len(set(numbers)) == len(numbers):
             return numbers, np.append(ints(markers["start"]), ints(markers["end"]).max()), "markers"
     first, last = (queued[0], queued[-1] + 1) if len(queued) else (ints(work["start"])[0],) * 2
-    optimizers = Intervals.of(trace.host(names.OPTIMIZER))
-    if not len(optimizers):
+    step_ends = [one.end for one in passes if one.ends_step]
+    if not step_ends:
         return [0], ints([first, last]), "whole trace"
-    # Several optimizers in a row end one step.
-    passes = ints(trace.host(f"{names.BACKWARD}|{names.FORWARD}")["start"])
-    followed = np.searchsorted(passes, optimizers.starts[1:]) > np.searchsorted(passes, optimizers.ends[:-1])
-    first = min(first, optimizers.starts[0], *trace.host(f"{names.DATA_LOADING}|{names.FORWARD}")["start"].head(1))
-    edges = np.r_[first, optimizers.ends[np.r_[followed, True]]]
-    if len(passes) and passes[-1] > edges[-1] and last > edges[-1]:
+    first = min(first, passes[0].start, *trace.host(names.DATA_LOADING)["start"].head(1))
+    edges = np.r_[first, step_ends]
+    if not passes[-1].ends_step and last > edges[-1]:
         edges = np.append(edges, last)
     return range(len(edges) - 1), edges, "optimizer"

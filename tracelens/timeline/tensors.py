@@ -10,18 +10,18 @@ Shape = tuple[int, ...]
 
 LARGEST_COUNT = 2**48
 
-# Collective metadata has c10's names; `Input type` has the C++ ones.
+# Collective metadata has c10's names, `Input type` has the C++ ones, and a captured graph has Python's.
 _SPELLINGS = {
-    ("fp64", 8): ("double",),
-    ("fp32", 4): ("float",),
-    ("fp16", 2): ("half",),
+    ("fp64", 8): ("double", "float64"),
+    ("fp32", 4): ("float", "float32"),
+    ("fp16", 2): ("half", "float16"),
     ("bf16", 2): ("bfloat16",),
     ("fp8", 1): ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"),
-    ("int64", 8): ("long", "long int", "long long", "__int64", "uint64"),
-    ("int32", 4): ("int", "uint32"),
+    ("int64", 8): ("long", "long int", "long long", "__int64", "uint64", "int64"),
+    ("int32", 4): ("int", "uint32", "int32"),
     ("int16", 2): ("short", "short int", "uint16"),
-    ("int8", 1): ("char", "signed char"),
-    ("uint8", 1): ("byte", "unsigned char"),
+    ("int8", 1): ("char", "signed char", "int8"),
+    ("uint8", 1): ("byte", "unsigned char", "uint8"),
     ("bool", 1): ("bool",),
     ("complex64", 8): ("complexfloat", "complex<float>"),
     ("complex128", 16): ("complexdouble", "complex<double>"),
@@ -52,6 +52,11 @@ def dtype(spelling: object) -> str | None:
 def _item(args: Args, key: str, position: int) -> Any:
     values = args.get(key)
     return values[position] if isinstance(values, list) and position < len(values) else None
+
+
+def input_type(args: Args, position: int) -> str | None:
+    spelling = _item(args, "Input type", position)
+    return spelling if isinstance(spelling, str) else None
 
 
 def input_dtype(args: Args, position: int = 0) -> str | None:

@@ -1,0 +1,44 @@
+"""The kind of parallelism that each collective serves, from its purpose and from what else its group carries."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from tracelens.model.run import Group
+from tracelens.model.terms import POINT_TO_POINT, Evidence, Flavour, Kind, Purpose, Traffic
+from tracelens.timeline.descriptions import described_traffic
+
+PURPOSE, KIND = pl.col("purpose"), pl.col("kind")
+
+
+def traffic(groups: Mapping[str, Group], flavour: Flavour, world_size: int) -> pl.Expr:
+    def of_groups(values: Mapping[str, Traffic | None]) -> pl.Expr:
+        return pl.col("group").replace_strict(dict(values), default=None, return_dtype=pl.String)
+
+    def named(value: Traffic) -> pl.Expr:
+        return pl.lit(value.value)
+
+    described = of_groups({key: described_traffic(group.description) for key, group in groups.items()})
+    stated = of_groups({key: group.stated for key, group in groups.items()})
+    parameters, handover = PURPOSE == Purpose.PARAMETERS, pl.col("evidence") == Evidence.BETWEEN_STAGES
+    activations = (PURPOSE == Purpose.ACTIVATIONS) & ~handover
+    splits_layers = activations & ~KIND.is_in([Kind.ALL_TO_ALL, *POINT_TO_POINT])
+    # Beside DDP, sharded embedding tables look like tensor parallelism.
+    of_activations = pl.coalesce(
+        pl.when(described.is_in([Traffic.TENSOR, Traffic.CONTEXT, Traffic.EXPERT])).then(described),
+        pl.when(splits_layers.any().over("group") & (flavour is not Flavour.DDP)).then(named(Traffic.TENSOR)),
+        named(Traffic.OTHER),
+    )
+    between_replicas = parameters.any() & (pl.col("group_size") != world_size).fill_null(True)
+    return pl.coalesce(
+        pl.when(PURPOSE == Purpose.BOOKKEEPING).then(named(Traffic.BOOKKEEPING)),
+        pl.when(PURPOSE == Purpose.TOKENS).then(named(Traffic.EXPERT)),
+        stated,
+        pl.when(handover).then(named(Traffic.PIPELINE)),
+        pl.when(activations).then(of_activations),
+        pl.when(PURPOSE == Purpose.UNKNOWN).then(named(Traffic.UNKNOWN)),
+        pl.when(parameters.any().over("group")).then(named(Traffic.FSDP)),
+        pl.when(splits_layers.any().over("group") & (flavour is not Flavour.DDP)).then(of_activations),
+        pl.when(between_replicas & (PURPOSE == Purpose.GRADIENTS)).then(named(Traffic.HSDP)),
+        named(Traffic.DATA),
+    )
