@@ -14,6 +14,7 @@ from tracelens import TracelensError, demo
 
 # A step has 39 weights, gathered twice (the embedding once) and reduced once.
 COLLECTIVES = {"unbucketed": 116, "bucketed": 26, "over-bucketed": 3, "fsdp2-compiled": 14, "memory": 26}
+COLLECTIVES |= {"recorded-unplanned": 35, "recorded-bucketed": 9, "recorded-exact": 9}  # of 12 weights
 
 
 def texts(folder):

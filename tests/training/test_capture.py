@@ -51,8 +51,10 @@ def test_the_facts_of_the_run_are_stored(tmp_path, monkeypatch, fullgraph):
     facts = read(record(tmp_path, model).path)["tracelens"]
     assert "private" not in json.dumps(facts)
     assert facts.pop("environment")["NCCL_ALGO"] == 'a "quoted" \\ value'
+    assert facts.pop("plan")["bucket_mb"] == 2.5
     assert facts == {
-        "version": 1,
+        "version": 2,
+        "graphs": [],
         "torch_version": torch.__version__,
         "compile_options": {
             "bucket_all_gathers_fx": "only_fsdp",

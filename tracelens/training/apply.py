@@ -9,6 +9,8 @@ from torch._inductor.custom_graph_pass import get_custom_graph_passes
 from tracelens.model.errors import TracelensError
 from tracelens.model.plan import Plan, PlanSource, as_plan
 from tracelens.model.terms import Flavour
+from tracelens.training import applied
+from tracelens.training.exact_passes import LabelPass, SchedulePass, order_keeping_options
 from tracelens.training.graph_passes import BucketPass, ReduceDtypePass, ReshardPass
 from tracelens.training.inductor_options import inductor_options, needs_bucket_pass
 
@@ -23,6 +25,8 @@ def compile_options(plan: PlanSource) -> dict[str, Any]:
         is_fsdp2 = chosen.flavour in (Flavour.FSDP2, Flavour.FSDP2_COMPILED)
         remedy = "use tracelens.apply_fsdp2" if is_fsdp2 else "paste the lines that `tracelens recommend` prints"
         raise TracelensError(f"the plan is for {chosen.flavour}, whose collectives are not compiled; {remedy}")
+    if chosen.schedule is not None:
+        return _exact_options(chosen)
     if problem := _without_effect(chosen):
         warnings.warn(f"tracelens: {problem}", stacklevel=2)
 
@@ -33,6 +37,17 @@ def compile_options(plan: PlanSource) -> dict[str, Any]:
         _add_pass(options, "post_grad_custom_post_pass", ReduceDtypePass(chosen))
     if needs_bucket_pass(chosen):
         _add_pass(options, "post_grad_custom_post_pass", BucketPass(chosen))
+    applied.note_options(chosen, options)
+    return options
+
+
+def _exact_options(plan: Plan) -> dict[str, Any]:
+    options = order_keeping_options(plan)
+    _add_pass(options, "joint_custom_post_pass", LabelPass(plan))
+    if plan.reshard_after_forward is not None:
+        _add_pass(options, "joint_custom_post_pass", ReshardPass(plan))
+    _add_pass(options, "post_grad_custom_post_pass", SchedulePass(plan))
+    applied.expect_graph(plan)
     return options
 
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ import torch
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
 from tracelens.model.units import count
-from tracelens.training.facts import run_facts
+from tracelens.training.facts import graph_facts, run_facts
+from tracelens.training.graph_watch import GraphWatch
 
 GZIP_LEVEL = 3  # training stands still while the file is written
 
@@ -25,14 +26,18 @@ GZIP_LEVEL = 3  # training stands still while the file is written
 class Capture:
     """The handle that `capture` yields."""
 
-    def __init__(self, profiler: "torch.profiler.profile | None") -> None:
+    def __init__(
+        self, profiler: "torch.profiler.profile | None", after_step: Callable[[], None] = lambda: None
+    ) -> None:
         self._profiler = profiler
+        self._after_step = after_step
         self.path: Path | None = None  # this rank's trace, once it is written
 
     def step(self) -> None:
         """Mark the end of a training step."""
         if self._profiler is not None:
             self._profiler.step()
+            self._after_step()
 
 
 @contextmanager
@@ -67,7 +72,8 @@ def capture(
         yield Capture(None)
         return
 
-    facts = orjson.dumps(run_facts(model, compile_options))
+    facts = run_facts(model, compile_options)
+    graphs = GraphWatch(model)
     gc_spans = _GarbageCollectionSpans()
     finished = False
 
@@ -76,7 +82,7 @@ def capture(
         finished = True
         gc_spans.remove()
         try:
-            _write(profiler, facts, target)
+            _write(profiler, orjson.dumps(facts | graph_facts(graphs.records(), graphs.exact_plan())), target)
             recording.path = target
         except (TracelensError, OSError, RuntimeError) as error:  # a lost trace must not end the training job
             warnings.warn(f"tracelens could not save {target}: {error}", stacklevel=2)
@@ -88,8 +94,15 @@ def capture(
         profile_memory=memory,
         experimental_config=torch.profiler._ExperimentalConfig(enable_cuda_sync_events=True),
     )
-    recording = Capture(profiler)
+
+    def leave_recorded_steps_alone() -> None:
+        if profiler.step_num >= skip:
+            graphs.stop()
+
+    recording = Capture(profiler, leave_recorded_steps_alone)
     with ExitStack() as stack:
+        graphs.start()
+        stack.callback(graphs.stop)
         gc.callbacks.append(gc_spans.callback)
         stack.callback(gc_spans.remove)
         stack.enter_context(profiler)

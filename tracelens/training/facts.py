@@ -1,18 +1,22 @@
-"""What a trace cannot show about its run: the settings, and the parameters' names."""
+"""What a trace cannot show about its run: the settings, the parameters' names, the graphs and the plan."""
 
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch._inductor import config as inductor_config
 
+from tracelens.model.graph_record import GraphRecord
+from tracelens.model.plan import Plan, plan_fields
+from tracelens.training import applied
 from tracelens.training.module_names import plain_name
 
-FACTS_VERSION = 1
+FACTS_VERSION = 2
 
 # Whole names, never prefixes: others that start alike hold addresses, paths and credentials.
 ENVIRONMENT = (
@@ -58,7 +62,7 @@ _SHAPES_THE_SCHEDULE = re.compile(
 
 def run_facts(model: "torch.nn.Module | None", compile_options: Mapping[str, Any] | None) -> dict[str, Any]:
     settings = {**inductor_config.get_config_copy(), **_options_of(model), **(compile_options or {})}
-    facts = {
+    facts: dict[str, Any] = {
         "version": FACTS_VERSION,
         "torch_version": str(torch.__version__),
         "compile_options": _schedule_options(settings),
@@ -69,7 +73,12 @@ def run_facts(model: "torch.nn.Module | None", compile_options: Mapping[str, Any
             {"name": plain_name(name), "shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
             for name, tensor in model.named_parameters()
         ]
-    return facts
+    return facts | graph_facts((), applied.plan_behind(model, settings))
+
+
+def graph_facts(records: Sequence[GraphRecord], plan: Plan | None) -> dict[str, Any]:
+    facts = {"graphs": msgspec.to_builtins(list(records))}
+    return facts if plan is None else facts | {"plan": plan_fields(plan)}
 
 
 def _options_of(model: "torch.nn.Module | None") -> Mapping[str, Any]:

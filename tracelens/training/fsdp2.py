@@ -13,6 +13,7 @@ from tracelens.model.errors import TracelensError
 from tracelens.model.plan import Plan, PlanSource, as_plan
 from tracelens.model.terms import Flavour
 from tracelens.model.units import count
+from tracelens.training import applied
 from tracelens.training.module_names import plain_name
 
 
@@ -55,6 +56,7 @@ def apply_fsdp2(model: Module, plan: PlanSource, **fully_shard_options: Any) -> 
                 module.set_reshard_after_forward(chosen.reshard_after_forward, recurse=False)
     if depth := chosen.prefetch or int(chosen.reorder):
         _prefetch([group[0] for group in groups], depth)
+    applied.note_model(chosen, model)
     return model
 
 

@@ -1,7 +1,8 @@
 """Inductor passes for the parts of a SimpleFSDP plan that no Inductor option covers."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 import torch
@@ -9,28 +10,31 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.fx_passes import bucketing, fsdp
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tracelens.model.plan import Plan
 from tracelens.model.units import MIB
-from tracelens.training import module_names
+from tracelens.training import applied, module_names
+from tracelens.training.graph_nodes import unsharded_elements
 
 _NO_CAP_MB = 2.0**40
+_SHAPE_THE_GRAPH = (
+    "applied", "exact", "exact_passes", "graph_nodes", "graph_passes", "matching", "members", "module_names", "ordering"
+)  # fmt: skip
 
 
-class _PlanPass(CustomGraphPass):  # type: ignore[misc]
+class PlanPass(CustomGraphPass):  # type: ignore[misc]
     def __init__(self, plan: Plan) -> None:
         self.plan = msgspec.structs.replace(plan, prediction=None)
 
     def uuid(self) -> bytes:
         """The compile cache's key. It holds the rank, whose offset is built into a merged gather."""
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        sources = (__file__, module_names.__file__)
-        return bytes(get_hash_for_files(sources, extra=f"{type(self).__name__} {rank} {self.plan!r}"))
+        sources = tuple(str(Path(__file__).with_name(f"{name}.py")) for name in _SHAPE_THE_GRAPH)
+        return bytes(get_hash_for_files(sources, extra=f"{type(self).__name__} {rank} {applied.digest(self.plan)}"))
 
 
-class ReshardPass(_PlanPass):
+class ReshardPass(PlanPass):
     """On the joint graph: whether backward gathers each weight again, or keeps the one from forward."""
 
     def __call__(self, graph: Graph) -> None:
@@ -40,25 +44,30 @@ class ReshardPass(_PlanPass):
                 wait.meta["recompute"] = wait.args[0].meta["recompute"] = policy
 
 
-class ReduceDtypePass(_PlanPass):
+class ReduceDtypePass(PlanPass):
     """Casts each gradient for its reduce-scatter, and the reduced shard back."""
 
     def __call__(self, graph: Graph) -> None:
-        dtype = getattr(torch, str(self.plan.reduce_dtype))
-        for wait in _waits(graph, bucketing.is_reduce_scatter_tensor, fsdp.is_fsdp_reduce_scatter_wait):
-            reduction, original = wait.args[0], wait.meta["val"].dtype
-            if original == dtype:
-                continue
-            with graph.inserting_before(reduction):
-                reduction.update_arg(0, _cast(graph, reduction.args[0], dtype))
-            for node in (reduction, wait):
-                node.meta["val"] = node.meta["val"].to(dtype)
-            with graph.inserting_after(wait):
-                restored = _cast(graph, wait, original)
-            wait.replace_all_uses_with(restored, delete_user_cb=lambda user, cast=restored: user is not cast)
+        waits = _waits(graph, bucketing.is_reduce_scatter_tensor, fsdp.is_fsdp_reduce_scatter_wait)
+        reduce_in(graph, waits, str(self.plan.reduce_dtype))
 
 
-class BucketPass(_PlanPass):
+def reduce_in(graph: Graph, waits: Iterable[Node], dtype_name: str) -> None:
+    dtype = getattr(torch, dtype_name)
+    for wait in waits:
+        reduction, original = wait.args[0], wait.meta["val"].dtype
+        if original == dtype:
+            continue
+        with graph.inserting_before(reduction):
+            reduction.update_arg(0, _cast(graph, reduction.args[0], dtype))
+        for node in (reduction, wait):
+            node.meta["val"] = node.meta["val"].to(dtype)
+        with graph.inserting_after(wait):
+            restored = _cast(graph, wait, original)
+        wait.replace_all_uses_with(restored, delete_user_cb=lambda user, cast=restored: user is not cast)
+
+
+class BucketPass(PlanPass):
     """Inductor's own merging, with a cap for each bucket and a bucket for each group of modules."""
 
     def __init__(self, plan: Plan) -> None:
@@ -130,8 +139,7 @@ def _waits(graph: Graph, is_kind: Callable[[Node], bool], is_fsdp: Callable[[Nod
 
 
 def _payload(collective: Node) -> int:
-    tensors = (collective.meta["val"], collective.args[0].meta["val"])
-    return max(int(optimization_hint(tensor.numel()) * tensor.element_size()) for tensor in tensors)
+    return unsharded_elements(collective) * int(collective.meta["val"].element_size())
 
 
 def _cast(graph: Graph, node: Node, dtype: "torch.dtype") -> Node:

@@ -1,0 +1,108 @@
+"""The passes that carry an exact plan through Inductor: label the members, impose the schedule, keep its order."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch._aot_autograd import descriptors
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.custom_graph_pass import CustomInferenceAwareGraphPass, CustomSchedulerPass
+from torch._inductor.dependencies import WeakDep
+from torch._inductor.utils import contains_collective
+from torch.fx import Graph, Node
+
+from tracelens.model.plan import Plan
+from tracelens.training import applied
+from tracelens.training.exact import impose
+from tracelens.training.graph_passes import PlanPass, reduce_in
+from tracelens.training.matching import PlanMismatch
+from tracelens.training.members import label_members, labelled_members, wait_of
+from tracelens.training.module_names import traced_name
+
+# Each of these would merge or move collectives after the plan has placed them.
+_SWITCHED_OFF = {
+    "bucket_all_gathers_fx": "none",
+    "bucket_reduce_scatters_fx": "none",
+    "bucket_all_reduces_fx": "none",
+    "dedup_reduce_scatters": False,
+    "reorder_for_peak_memory": False,
+    "reorder_for_compute_comm_overlap": False,
+    "aten_distributed_optimizations.enable_overlap_scheduling": False,
+    "aten_distributed_optimizations.enable_simple_overlap": False,  # from torch 2.14
+}
+
+
+def order_keeping_options(plan: Plan) -> dict[str, Any]:
+    options: dict[str, Any] = {name: off for name, off in _SWITCHED_OFF.items() if name in inductor_config._config}
+    if inductor_config._pre_fusion_custom_pass is not None:
+        warnings.warn("tracelens: an exact plan takes the place of your `_pre_fusion_custom_pass`", stacklevel=3)
+    return options | {"_pre_fusion_custom_pass": KeepOrderPass(plan)}
+
+
+class LabelPass(PlanPass):
+    """On the joint graph, the last that knows which inputs are parameters and which outputs are their gradients."""
+
+    def __call__(self, graph: Graph) -> None:
+        names = {
+            descriptors.PlainAOTInput(index): traced_name(argument.source.name)
+            for index, argument in enumerate(InstructionTranslator.current_tx().output.graphargs)
+            if isinstance(argument.example, torch.nn.Parameter)
+        }
+        inputs = {node: _whole(node.meta.get("desc")) for node in graph.find_nodes(op="placeholder")}
+        output = graph.output_node()
+        outputs = {
+            node: getattr(_whole(description), "grad_of", None)
+            for node, description in zip(output.args[0], output.meta.get("desc", ()), strict=False)
+            if isinstance(node, Node)
+        }
+        parameters, gradients = (
+            {node: names[source] for node, source in nodes.items() if source in names} for nodes in (inputs, outputs)
+        )
+        label_members(graph, parameters, gradients)
+
+
+def _whole(description: object) -> object:
+    """The description of a DTensor, from that of its local tensor."""
+    while isinstance(description, descriptors.SubclassGetAttrAOTInput | descriptors.SubclassGetAttrAOTOutput):
+        description = description.base
+    return description
+
+
+class SchedulePass(PlanPass, CustomInferenceAwareGraphPass):  # type: ignore[misc]
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
+        assert self.plan.schedule is not None
+        if self.plan.reduce_dtype is not None:
+            members = labelled_members(graph)
+            waits = map(wait_of, (*members["reduction"], *members["replica_reduction"]))
+            reduce_in(graph, waits, self.plan.reduce_dtype)
+        try:
+            number = impose(graph, self.plan.schedule, "default")
+        except PlanMismatch as mismatch:
+            if not is_inference:
+                raise
+            # Evaluation first compiles hours into a job, which must not end for that.
+            warnings.warn(f"tracelens: a graph without gradients runs unplanned: {mismatch.cause}", stacklevel=2)
+        else:
+            if number is not None:
+                applied.note_imposed(self.plan, number)
+
+
+class KeepOrderPass(PlanPass, CustomSchedulerPass):  # type: ignore[misc]
+    """Chains collectives, waits and library calls as they were lowered, so that no fusion can reorder them.
+
+    Pointwise work is left out of the chain, and fuses as it would without a plan.
+    """
+
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        if not any(map(contains_collective, nodes)):
+            return nodes
+        calls = [node for node in nodes if node.is_extern() or node.is_template()]
+        chain = [node for node in calls if not isinstance(node.node, ir.MultiOutput) and node.get_outputs()]
+        for earlier, later in pairwise(chain):
+            buffer, mutating = (node.get_outputs()[0].get_name() for node in (earlier, later))
+            later.add_fake_dep(WeakDep(buffer, mutating_buf=mutating, is_fake=True))
+        nodes[0].scheduler.compute_ancestors()
+        return nodes
