@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from tracelens.training.apply import compile_options
     from tracelens.training.capture import capture
     from tracelens.training.fsdp2 import apply_fsdp2
+    from tracelens.training.torchtitan import apply_torchtitan
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "Run", "TracelensError", "apply_fsdp2", "capture", "compile_options", "load"]
+__all__ = ["Analysis", "Run", "TracelensError", "apply_fsdp2", "apply_torchtitan", "capture", "compile_options", "load"]
 
 # Imported on first use, so that `import tracelens` loads neither polars nor torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Run": "model.run",
     "TracelensError": "model.errors",
     "apply_fsdp2": "training.fsdp2",
+    "apply_torchtitan": "training.torchtitan",
     "capture": "training.capture",
     "compile_options": "training.apply",
     "load": "pipeline",

@@ -121,7 +121,7 @@ class GraphWatch:
             yield plain_name(name), tensor
 
     def _axes(self) -> Iterator[tuple[str, str]]:
-        for mesh in {getattr(tensor, "device_mesh", None) for _, tensor in self._parameters()} - {None}:
+        for mesh in {tensor.device_mesh for _, tensor in self._parameters() if hasattr(tensor, "device_mesh")}:
             yield from ((mesh.get_group(axis).group_name, axis) for axis in mesh.mesh_dim_names or ())
 
 

@@ -19,7 +19,8 @@ class PlanMismatch(TracelensError, ShortenTraceback):  # type: ignore[misc]
     """The second base is the one kind of error that `torch.compile` passes on without wrapping it."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"the plan does not fit this graph: {cause}. {_REMEDY}", first_useful_frame=None)
+        message = f"the plan does not fit this graph: {cause}. {_REMEDY}"
+        ShortenTraceback.__init__(self, message, first_useful_frame=None)
         self.cause = cause
 
 

@@ -1,0 +1,193 @@
+"""Applying a plan to torchtitan's graph trainer, and putting the graph record into its profiler's traces."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import orjson
+import torch
+from torch.fx import Graph, GraphModule
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tracelens.model.errors import TracelensError
+from tracelens.model.plan import Plan, PlanSource, as_plan
+from tracelens.model.schedule import GraphSchedule
+from tracelens.model.terms import Flavour
+from tracelens.training.exact import impose
+from tracelens.training.facts import graph_facts, run_facts
+from tracelens.training.graph_watch import warn_unrecorded
+from tracelens.training.matching import PlanMismatch
+from tracelens.training.members import labelled_members, listing
+from tracelens.training.module_names import plain_name
+from tracelens.training.record import Surroundings, graph_record, label_by_position
+from tracelens.training.running_order import as_written
+
+PIPELINE = "tracelens"
+_BUCKETING = "joint_transformer_block_bucketing_reordering_pass"
+_CUDA_GRAPH = "cudagraph_pass"
+
+Pass = Callable[..., GraphModule]
+
+
+def apply_torchtitan(config: Any, plan: PlanSource | None = None) -> Any:
+    """Make torchtitan's graph trainer follow a plan, and store its graph in the traces that its profiler writes.
+
+        config = tracelens.apply_torchtitan(config, "plan.json")
+
+    Without a plan the training step stays as it is. Call it last, before the trainer is built from `config`, which it
+    changes in place and returns.
+    """
+    chosen = None if plan is None else as_plan(plan)
+    if obstacle := _obstacle(config) or (chosen and _plan_obstacle(chosen, config)):
+        raise TracelensError(f"apply_torchtitan: {obstacle}")
+    from torchtitan.experiments.graph_trainer import passes, registry
+
+    if chosen and chosen.reshard_after_forward is not None:
+        config.parallelism.fsdp_reshard_after_forward = "always" if chosen.reshard_after_forward else "never"
+    if chosen and chosen.reduce_dtype is not None:
+        config.training.mixed_precision_reduce = chosen.reduce_dtype
+    # The user's own pipeline is kept, and a second call replaces the first.
+    previous = config.compile.pass_pipeline
+    base = registry.PASS_PIPELINE_REGISTRY.get(previous, passes.construct_default_graph_passes)
+    name = f"{PIPELINE}-{len(registry.PASS_PIPELINE_REGISTRY)}"
+    registry.register_pass_pipeline(name)(_Pipeline(base.base if isinstance(base, _Pipeline) else base, chosen))
+    for hooks in (getattr(registry, kind, {}) for kind in ("POST_INIT_HOOKS", "PRE_TRAIN_STEP_HOOKS")):  # 0.3.0's
+        if previous in hooks:
+            hooks[name] = hooks[previous]
+    config.compile.pass_pipeline = name
+    return config
+
+
+def _obstacle(config: Any) -> str | None:
+    """Settings under which torchtitan would run no registered pipeline, or would not run its graph in order."""
+    settings = getattr(config, "compile", None)
+    if settings is None or not hasattr(settings, "pass_pipeline"):
+        return f"it takes the config of torchtitan's graph trainer, and got {type(config).__qualname__}"
+    obstacles = {
+        "`compile.mode` must be aot_fx_trace": getattr(settings, "mode", "aot_fx_trace") != "aot_fx_trace",
+        "`compile.enable_passes` must be on": not settings.enable_passes,
+        "`compile.precompile_artifact_dir` must be unset": settings.precompile_artifact_dir,
+        "`compile.inductor_compilation` must be regional, since full compilation reorders the graph": (
+            settings.inductor_compilation != "regional"
+        ),
+        "torchtitan runs no registered passes under pipeline parallelism": config.parallelism.pipeline_parallel_degree
+        > 1,
+    }
+    return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def _plan_obstacle(plan: Plan, config: Any) -> str | None:
+    if plan.flavour is not Flavour.SIMPLE_FSDP:
+        return f"the plan is for {plan.flavour}, and the graph trainer uses SimpleFSDP"
+    if plan.schedule is not None:
+        if config.compile.enable_fsdp_dense_region_overlap or config.compile.ep_overlap.enabled:
+            return (
+                "`compile.enable_fsdp_dense_region_overlap` and `compile.ep_overlap` reorder the graph after the plan "
+                "has; turn them off, or go without the plan"
+            )
+    elif plan.bucket_mb is not None or plan.prefetch is not None or plan.reorder != bool(plan.module_groups):
+        return (
+            "this version 1 plan sets Inductor's options, which the graph trainer never reads. Record the job after "
+            "`apply_torchtitan(config)`, and make an exact plan with `tracelens recommend --plan`"
+        )
+    elif plan.module_groups and _BUCKETING in config.compile.disable_passes:
+        return f"the plan's `module_groups` need {_BUCKETING}, which `compile.disable_passes` names"
+    return None
+
+
+class _Pipeline:
+    """torchtitan's passes, with the plan in place of its bucketing and the record taken last."""
+
+    def __init__(self, base: Callable[..., list[Pass]], plan: Plan | None) -> None:
+        self.base, self._plan = base, plan
+        self._traced: GraphSchedule | None = None
+        self._facts = ""
+
+    def __call__(self, step: Any, config: Any, **parallelism: Any) -> list[Pass]:
+        passes = self.base(step, config, **parallelism)
+        names = [getattr(graph_pass, "func", graph_pass).__name__ for graph_pass in passes]
+        if _BUCKETING not in names:
+            raise TracelensError(f"apply_torchtitan: the pass pipeline has no {_BUCKETING}, whose place it takes")
+        (layout,) = parallelism.values()
+        axes = {mesh.get_group().group_name: axis for axis, mesh in layout.get_all_one_dimensional_meshes().items()}
+        around = _surroundings(step, axes)
+        passes.insert(names.index(_CUDA_GRAPH) if _CUDA_GRAPH in names else len(passes), partial(self.record, around))
+        at = names.index(_BUCKETING)
+        if self._plan and self._plan.schedule:
+            passes[at] = partial(self.impose_plan, around)
+            return passes
+        if self._plan and self._plan.module_groups:
+            groups = _module_groups(self._plan, around)
+            passes[at] = partial(passes[at], module_bucket_plans=groups)
+        passes.insert(at, partial(self.list_members, around))
+        return passes
+
+    def list_members(self, around: Surroundings, module: GraphModule, _inputs: object) -> GraphModule:
+        graph = _copy(module.graph)
+        label_by_position(graph, around.parameters, around.gradients)
+        self._traced = listing(labelled_members(graph))
+        return module
+
+    def impose_plan(self, around: Surroundings, module: GraphModule, _inputs: object) -> GraphModule:
+        assert self._plan is not None and self._plan.schedule is not None
+        label_by_position(module.graph, around.parameters, around.gradients)
+        number = impose(module.graph, self._plan.schedule, "custom_ops")
+        if number is None:
+            raise PlanMismatch("it gathers no parameters")
+        self._traced = self._plan.schedule.graphs[number]
+        module.recompile()
+        return module
+
+    def record(self, around: Surroundings, module: GraphModule, _inputs: object) -> GraphModule:
+        graph, records = _copy(module.graph), []
+        try:
+            records.append(graph_record(graph, as_written(graph), around, self._traced))
+        except Exception as error:
+            warn_unrecorded(error)
+        facts = run_facts(None, None) | graph_facts(records, self._plan)
+        self._facts = orjson.dumps(facts).decode()
+        if "\\" in self._facts:  # Kineto's metadata call breaks escapes, and with them the whole trace
+            self._facts = orjson.dumps({"version": facts["version"]}).decode()
+            warnings.warn("tracelens: a name or setting holds a quote or a backslash, so traces lack it", stacklevel=2)
+        register_optimizer_step_post_hook(self._add_to_trace)
+        return module
+
+    def _add_to_trace(self, *_hook_arguments: object) -> None:
+        """The optimizer's step is called in every profiled step, even where a CUDA graph replays the rest."""
+        if not torch.compiler.is_compiling() and torch.autograd.profiler._is_profiler_enabled:
+            torch.autograd._add_metadata_json("tracelens", self._facts)
+
+
+def _surroundings(step: Any, axes: dict[str, str]) -> Surroundings:
+    """The graph takes the parameters and buffers first, and returns the loss and then each parameter's gradient."""
+
+    def flat_positions(layouts: dict[int, Any], total: int) -> list[int]:
+        widths = (layouts[index].num_tensors if index in layouts else 1 for index in range(total))
+        return list(accumulate(widths, initial=0))[:-1]
+
+    inputs = flat_positions(step.input_subclass_layouts, len(step.state_fqns))
+    outputs = flat_positions(step.output_subclass_layouts, step.num_flat_outputs)[1:]
+    parameters = {position: plain_name(name) for position, name in zip(inputs, step.state_fqns, strict=True)}
+    values = torch.utils._pytree.tree_leaves(step.gm.graph.output_node().args)
+    # A frozen parameter has no gradient, and then the positions do not tell whose a gradient is.
+    aligned = all(
+        values[output].meta["val"].shape == step.example_inputs[position].shape
+        for output, position in zip(outputs, inputs, strict=False)
+    )
+    names = list(parameters.values())[: len(outputs)] if aligned else [None] * len(outputs)
+    return Surroundings("joint", parameters, dict(zip(outputs, names, strict=True)), axes)
+
+
+def _module_groups(plan: Plan, around: Surroundings) -> list[list[str]]:
+    for name in (name for group in plan.module_groups for name in group):
+        if not any(f"{parameter}.".startswith(f"{name}.") for parameter in around.parameters.values()):
+            raise TracelensError(f"the plan names the module {name!r}, which has no parameters in this model")
+    return [list(group) for group in plan.module_groups]
+
+
+def _copy(graph: Graph) -> Graph:
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
