@@ -73,10 +73,10 @@ def _tensor(elements):
     return {"Input Dims": [[elements]], "Input type": ["float"]}
 
 
-def diagnose(folder, *ranks):
+def diagnose(folder, *ranks, **stated):
     for rank in ranks:
         rank.save(folder)
-    return Diagnosis(Analysis(load(folder, cache=False)))
+    return Diagnosis(Analysis(load(folder, cache=False, **stated)))
 
 
 def in_us(times):

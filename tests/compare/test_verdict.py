@@ -95,3 +95,9 @@ def test_the_command_is_a_gate(tmp_path):
 def test_a_gate_that_means_nothing_is_bad_usage(limit):
     result = command("compare", "a", "b", f"--fail-above={limit}")
     assert (result.returncode, "not a percentage" in result.stderr) == (2, True)
+
+
+def test_runs_of_one_name_are_labelled_by_where_their_paths_differ(tmp_path):
+    a, b = (diagnose(handmade(tmp_path / side / "llama" / "rank0.json", [1000] * 3).parent) for side in ("old", "new"))
+    comparison = compare(a, b)
+    assert (comparison.label_a, comparison.label_b) == ("old/…/llama", "new/…/llama")

@@ -215,3 +215,9 @@ def test_one_unreadable_part_of_a_merged_file(tmp_path):
 def test_a_bad_pattern_is_refused_before_any_file_is_read(tmp_path):
     with pytest.raises(TracelensError, match="'nccl\\(' is not a regular expression"):
         load(tmp_path / "gone", comm_patterns=["nccl("])
+
+
+def test_a_label_reaches_up_to_the_folder_that_names_the_run(tmp_path):
+    folder = tmp_path / "llama" / "profiling" / "traces" / "iteration_10"
+    save(folder / "rank0_trace.json", text())
+    assert load(folder).label == "llama/profiling/traces/iteration_10"

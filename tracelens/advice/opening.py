@@ -16,6 +16,8 @@ def open_run(
     no_cache: bool = False,
     scheduler: str | None = None,
     comm_patterns: Sequence[str] | None = None,
+    flavour: str | None = None,
+    mesh: str | None = None,
     bandwidth: float | None = None,
     latency: float | None = None,
     memory_budget: int | None = None,
@@ -24,6 +26,8 @@ def open_run(
     run = load(
         paths,
         comm_patterns=comm_patterns or (),
+        flavour=flavour,
+        mesh=mesh,
         cache=not no_cache,
         scheduler=scheduler,
         progress=progress,

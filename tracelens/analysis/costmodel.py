@@ -11,7 +11,7 @@ from tracelens.analysis.link_curve import SMALLEST_FOR_BANDWIDTH, Curve, Floats,
 from tracelens.analysis.link_prior import Prior, bus_factor, default_latency, gloo_prior, nccl_prior
 from tracelens.analysis.topology import Topology
 from tracelens.model.intervals import ints
-from tracelens.model.terms import REDUCTIONS, Kind
+from tracelens.model.terms import REDUCTIONS, Kind, Purpose
 
 Basis = Literal["fitted", "default latency", "borrowed latency", "borrowed bandwidth", "latency only", "given"]
 
@@ -117,15 +117,19 @@ def fit_costs(
     fits = []
     for axis in topology.placements:
         lanes = [lane for lane in every_lane if lane and lane.axis == axis]
-        fits += _fit_axis(lanes) if lanes else []
+        groups = samples.filter(axis=axis)["group"].unique().implode()
+        scalars = samples.filter(pl.col("group").is_in(groups), pl.col("axis") != axis, purpose=Purpose.BOOKKEEPING)
+        whole = scalars.filter(~pl.col("transfer_is_bound"), kind=Kind.ALL_REDUCE)
+        fits += _fit_axis(lanes, whole.select(pl.col("link_time").median()).item()) if lanes else []
     return {(fit.axis, fit.kind): _override(fit, bandwidth, latency) for fit in fits}
 
 
-def _fit_axis(lanes: list[_Lane]) -> list[Fit]:
+def _fit_axis(lanes: list[_Lane], scalar_time: float | None) -> list[Fit]:
     curves = _curves(lanes)
     fits = [_fit(lane, curves[lane.kind], None) for lane in lanes]
-    # A loss or a norm that is reduced on the same axis shows its latency.
-    if latencies := [fit.alpha for fit in fits if fit.basis == "latency only" and not fit.is_bound]:
+    # A loss or a norm that is reduced on the same groups shows their latency.
+    latencies = [fit.alpha for fit in fits if fit.basis == "latency only" and not fit.is_bound]
+    if latencies := latencies + ([scalar_time] if scalar_time else []):
         fits = [
             _fit(lane, fit.curve, latencies[-1]) if fit.basis == "default latency" else fit
             for lane, fit in zip(lanes, fits, strict=True)

@@ -10,10 +10,15 @@ from tracelens.analysis.typical import Typical
 from tracelens.model import units
 from tracelens.model.notes import Note
 from tracelens.model.run import Run
-from tracelens.model.terms import POINT_TO_POINT, Kind
+from tracelens.model.terms import POINT_TO_POINT, Flavour, Kind, Purpose
 
 ENOUGH_STEPS = 3
 LOOSE_CLOCK = 1_000_000  # ns
+CUDA_GRAPHS_OFF = (
+    "In torchtitan 0.4.0 set `config.training.disable_cuda_graphs = True`. In torchtitan 0.3.0 pass "
+    "`--training.disable_cuda_graphs`, and for its graph trainer also `--compile.disable_passes cudagraph_pass`. "
+    'With torch.compile, leave out `mode="reduce-overhead"`'
+)
 
 
 def health_notes(run: Run, typical: Typical, kernels_seem_missing: bool) -> list[Note]:
@@ -123,15 +128,29 @@ def _collectives(run: Run) -> Iterator[Note]:
             )
         return
     in_steps = table.filter(pl.col("step").is_not_null(), pl.col("kind") != Kind.BARRIER)
-    if unsized := in_steps["payload"].null_count():
+    if len(unsized := in_steps.filter(pl.col("payload").is_null())):
+        replayed = unsized["replayed"].any()
         yield Note(
             "no_sizes",
-            f"{units.percent(unsized / len(in_steps))} of the collectives have no size, so their bandwidth and "
-            "efficiency are unknown.",
-            "Record with record_shapes=True; a replayed CUDA graph carries no sizes."
-            if not run.first.info.header.record_shapes
-            else "Replayed CUDA graphs and batched sends carry no sizes; other collectives need record_shapes=True.",
-            "warning" if unsized > 0.1 * len(in_steps) else "info",
+            f"{units.percent(len(unsized) / len(in_steps))} of the collectives have no size"
+            f"{', because they are replayed from a CUDA graph' * replayed}, so their bandwidth and efficiency are "
+            "unknown.",
+            f"Record once with CUDA graphs off. {CUDA_GRAPHS_OFF}." if replayed else "Record with record_shapes=True.",
+            "warning" if len(unsized) > 0.1 * len(in_steps) else "info",
+        )
+    if unknown := len(in_steps.filter(purpose=Purpose.UNKNOWN)):
+        yield Note(
+            "unknown_purpose",
+            f"The trace does not show what {units.percent(unknown / len(in_steps))} of the collectives are for.",
+            "Name the mesh with --mesh, outermost axis first, such as --mesh dp_shard=4,tp=2.",
+            "info",
+        )
+    if run.flavour is Flavour.UNKNOWN:
+        yield Note(
+            "unknown_flavour",
+            "The trace does not show the calls that issued the collectives, so how the model is sharded is unknown.",
+            "Name it with --flavour, such as --flavour fsdp2.",
+            "info",
         )
     if not run.on_cpu and in_steps["wait_recorded"].sum() < len(in_steps) / 2:
         yield Note(

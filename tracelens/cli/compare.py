@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from tracelens.cli.common import Json, print_json, print_text, warn
-from tracelens.cli.loading import CommPatterns, NoCache, Scheduler, diagnose
+from tracelens.cli.loading import Loading, reads_traces
 
 CheckedPlan = Annotated[
     Path | None, Option("--plan", metavar="FILE", help="Say whether B follows this plan, and how its prediction fared.")
@@ -24,6 +24,7 @@ def _percent(text: str) -> float:
     return value
 
 
+@reads_traces()
 def compare(
     a: Annotated[str, Argument(metavar="A", help="The run before: a file, folder, archive or quoted glob.")],
     b: Annotated[str, Argument(metavar="B", help="The run after.")],
@@ -33,9 +34,8 @@ def compare(
     ] = None,
     plan: CheckedPlan = None,
     json: Json = False,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Say whether B is faster than A, and what changed.
 
@@ -47,7 +47,7 @@ def compare(
     from tracelens.report.comparison_text import comparison_text
 
     checked = read_plan(plan) if plan else None
-    runs = [diagnose([path], no_cache=no_cache, scheduler=scheduler, comm_patterns=comm_patterns) for path in (a, b)]
+    runs = [loading.diagnose([path]) for path in (a, b)]
     comparison = compare_runs(runs[0], runs[1], checked)
     gate = None if fail_above is None else comparison.gate(fail_above)
     warnings = [*comparison.warnings, *([gate.warning] if gate and gate.warning else [])]

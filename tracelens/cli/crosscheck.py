@@ -5,17 +5,18 @@ from typing import Annotated
 from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_text, warn
-from tracelens.cli.loading import CommPatterns, NoCache, Paths, diagnose
+from tracelens.cli.loading import Loading, Paths, reads_traces
 
 
+@reads_traces()
 def crosscheck(
     paths: Paths,
     ranks: Annotated[
         list[int] | None, Option("--rank", metavar="N", help="Check this rank. Repeatable. Default: the first 8.")
     ] = None,
     json: Json = False,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
+    *,
+    loading: Loading,
 ) -> None:
     """Put HolisticTraceAnalysis's figures beside ours, and account for the differences.
 
@@ -25,7 +26,7 @@ def crosscheck(
     from tracelens.report.crosscheck import crosscheck_document, crosscheck_text
 
     hta.require_hta()
-    analysis = diagnose(paths, no_cache=no_cache, comm_patterns=comm_patterns).analysis
+    analysis = loading.diagnose(paths).analysis
     check = hta.crosscheck(analysis, ranks or ())
     warn(check.warnings)
     if json:

@@ -7,16 +7,16 @@ from typing import Annotated
 from typer import Option
 
 from tracelens.cli.common import warn
-from tracelens.cli.loading import CommPatterns, NoCache, Paths, Scheduler, diagnose
+from tracelens.cli.loading import Loading, Paths, reads_traces
 
 
+@reads_traces()
 def export(
     paths: Paths,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .json or .json.gz.")],
     no_host: Annotated[bool, Option("--no-host", help="Leave out the host's ops, which are most of a trace.")] = False,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Write all ranks as one aligned, annotated trace for Perfetto.
 
@@ -27,7 +27,7 @@ def export(
     from tracelens.report.target import EXPORT_SUFFIXES, checked_target
 
     target, _ = checked_target(output, EXPORT_SUFFIXES)
-    analysis = diagnose(paths, no_cache=no_cache, scheduler=scheduler, comm_patterns=comm_patterns).analysis
+    analysis = loading.diagnose(paths).analysis
     write_perfetto(target, analysis, host=not no_host)
     warn(analysis.warnings)
     print(f"Wrote {printable(str(output))} ({size(target.stat().st_size)}). Open it in Perfetto.", file=sys.stderr)

@@ -1,15 +1,20 @@
 """The options of every command that reads traces, and loading with a progress bar."""
 
+import inspect
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
     from tracelens.advice.diagnosis import Diagnosis
+
+Command = Callable[..., None]
 
 
 def positive(value: float | None) -> float | None:
@@ -28,39 +33,77 @@ def parse_size(text: str) -> int:
 Paths = Annotated[
     list[str], Argument(metavar="PATH...", help="Files, folders, globs or archives of one run.", show_default=False)
 ]
-NoCache = Annotated[bool, Option("--no-cache", help="Neither read nor write the cache.")]
-Scheduler = Annotated[
-    str | None, Option("--scheduler", metavar="ADDRESS", help="Read the ranks on a Dask cluster that sees the files.")
-]
-CommPatterns = Annotated[
-    list[str] | None,
-    Option(
-        "--comm-pattern", metavar="REGEX", help="Count kernels with this in their name as communication. Repeatable."
-    ),
-]
-Bandwidth = Annotated[
-    float | None, Option("--bandwidth", metavar="GB/S", callback=positive, help="Bus bandwidth, in place of the fit.")
-]
-Latency = Annotated[
-    float | None, Option("--latency", metavar="US", callback=positive, help="Latency in µs, in place of the fit.")
-]
-MemoryBudget = Annotated[
-    int | None,
-    Option(
-        "--memory-budget",
-        metavar="SIZE",
-        parser=parse_size,
-        help="How much the peak may grow, such as 2GiB. Default: the measured headroom.",
-    ),
-]
 
 
-def diagnose(paths: Sequence[str], **options: Any) -> "Diagnosis":
-    """`options` are those of `open_run`."""
-    from tracelens.interpreters import spares_for
+@dataclass(frozen=True)
+class Loading:
+    """The keywords of `open_run`, each with its option."""
 
-    with spares_for(() if options.get("scheduler") else paths):
-        return _with_progress(paths, options)
+    memory_budget: Annotated[
+        int | None,
+        Option(
+            metavar="SIZE",
+            parser=parse_size,
+            help="How much the peak may grow, such as 2GiB. Default: the measured headroom.",
+        ),
+    ] = None
+    bandwidth: Annotated[
+        float | None, Option(metavar="GB/S", callback=positive, help="Bus bandwidth, in place of the fit.")
+    ] = None
+    latency: Annotated[
+        float | None, Option(metavar="US", callback=positive, help="Latency in µs, in place of the fit.")
+    ] = None
+    flavour: Annotated[
+        str | None,
+        Option(metavar="NAME", help="How the run is sharded: simplefsdp, fsdp2, fsdp2-compiled, fsdp1, ddp or other."),
+    ] = None
+    mesh: Annotated[
+        str | None, Option(metavar="AXES", help="The device mesh, outermost axis first, such as dp_shard=4,tp=2.")
+    ] = None
+    comm_patterns: Annotated[
+        list[str] | None,
+        Option(
+            "--comm-pattern",
+            metavar="REGEX",
+            help="Count kernels with this in their name as communication. Repeatable.",
+        ),
+    ] = None
+    no_cache: Annotated[bool, Option("--no-cache", help="Neither read nor write the cache.")] = False
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Read the ranks on a Dask cluster that sees the files.")
+    ] = None
+
+    def diagnose(self, paths: Sequence[str]) -> "Diagnosis":
+        from tracelens.interpreters import spares_for
+
+        with spares_for(() if self.scheduler else paths):
+            return _with_progress(paths, asdict(self))
+
+
+LINK = ("bandwidth", "latency")
+LINK_AND_MEMORY = (*LINK, "memory_budget")
+
+
+def reads_traces(*extras: str) -> Callable[[Command], Command]:
+    """Put the loading options in place of a command's `loading` parameter. Of LINK_AND_MEMORY it gets `extras`."""
+    options = [
+        option.replace(kind=option.KEYWORD_ONLY)
+        for option in inspect.signature(Loading).parameters.values()
+        if option.name in extras or option.name not in LINK_AND_MEMORY
+    ]
+
+    def with_options(command: Command) -> Command:
+        @wraps(command)
+        def run(*arguments: Any, **keywords: Any) -> None:
+            loading = Loading(**{option.name: keywords.pop(option.name, option.default) for option in options})
+            command(*arguments, **keywords, loading=loading)
+
+        others = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "loading"]
+        run.__signature__ = inspect.Signature([*others, *options])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*others, *options)}
+        return run
+
+    return with_options
 
 
 def _with_progress(paths: Sequence[str], options: dict[str, Any]) -> "Diagnosis":

@@ -2,18 +2,20 @@
 
 import os
 import sys
+from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
 from tracelens.cli.common import print_text, warn
-from tracelens.cli.loading import Bandwidth, CommPatterns, Latency, MemoryBudget, NoCache, Scheduler, diagnose
+from tracelens.cli.loading import LINK_AND_MEMORY, Loading, reads_traces
 
 if TYPE_CHECKING:
     from tracelens.advice.diagnosis import Diagnosis
 
 
+@reads_traces(*LINK_AND_MEMORY)
 def open_(
     paths: Annotated[
         list[str] | None,
@@ -22,36 +24,24 @@ def open_(
     against: Annotated[
         list[str] | None, Option("--against", metavar="PATH", help="A second run to compare with. Repeatable.")
     ] = None,
-    bandwidth: Bandwidth = None,
-    latency: Latency = None,
-    memory_budget: MemoryBudget = None,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Explore a run in the terminal. With no path, choose one there; with no terminal, print the summary.
 
     Example: tracelens open traces/iteration_20 --against traces/bucketed
     """
-    options: dict[str, Any] = {
-        "no_cache": no_cache,
-        "scheduler": scheduler,
-        "comm_patterns": comm_patterns,
-        "bandwidth": bandwidth,
-        "latency": latency,
-        "memory_budget": memory_budget,
-    }
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     if not paths and (against or not on_terminal):
         raise BadParameter("--against needs a first run" if against else "needed without a terminal", param_hint="PATH")
     if paths and not on_terminal:
-        _print(diagnose(paths, **options), diagnose(against, **options) if against else None)
+        _print(loading.diagnose(paths), loading.diagnose(against) if against else None)
         return
 
     from tracelens.advice.opening import open_run
     from tracelens.tui.app import TracelensApp
 
-    app = TracelensApp(paths or (), against or (), partial(open_run, **options))
+    app = TracelensApp(paths or (), against or (), partial(open_run, **asdict(loading)))
     if error := app.run():
         raise error
     raise Exit(app.return_code or 0)

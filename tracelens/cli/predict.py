@@ -6,21 +6,12 @@ from typing import Annotated, Literal
 from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_text, warn
-from tracelens.cli.loading import (
-    Bandwidth,
-    CommPatterns,
-    Latency,
-    MemoryBudget,
-    NoCache,
-    Paths,
-    Scheduler,
-    diagnose,
-    positive,
-)
+from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, positive, reads_traces
 from tracelens.cli.recommend import save_plan
 from tracelens.model.errors import TracelensError
 
 
+@reads_traces(*LINK_AND_MEMORY)
 def predict(
     paths: Paths,
     bucket_mb: Annotated[
@@ -48,13 +39,9 @@ def predict(
         list[int] | None, Option(min=0, metavar="RANK", help="Nobody waits for this rank. Repeatable.")
     ] = None,
     plan: Annotated[Path | None, Option(metavar="FILE", help="Write the change as a plan.")] = None,
-    memory_budget: MemoryBudget = None,
     json: Json = False,
-    bandwidth: Bandwidth = None,
-    latency: Latency = None,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Predict the step time after a change. With none, check the replay.
 
@@ -72,15 +59,7 @@ def predict(
     from tracelens.report.text import prediction_text
     from tracelens.whatif import Edit
 
-    diagnosis = diagnose(
-        paths,
-        no_cache=no_cache,
-        scheduler=scheduler,
-        comm_patterns=comm_patterns,
-        bandwidth=bandwidth,
-        latency=latency,
-        memory_budget=memory_budget,
-    )
+    diagnosis = loading.diagnose(paths)
     edit = Edit(
         bucket_mb=bucket_mb,
         wrap=wrap,

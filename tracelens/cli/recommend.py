@@ -7,23 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_text, warn
-from tracelens.cli.loading import Bandwidth, CommPatterns, Latency, MemoryBudget, NoCache, Paths, Scheduler, diagnose
+from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
 
 if TYPE_CHECKING:
     from tracelens.advice.diagnosis import Diagnosis
     from tracelens.whatif import Prediction
 
 
+@reads_traces(*LINK_AND_MEMORY)
 def recommend(
     paths: Paths,
     plan: Annotated[Path | None, Option(metavar="FILE", help="Write the recommended schedule as a plan.")] = None,
-    memory_budget: MemoryBudget = None,
     json: Json = False,
-    bandwidth: Bandwidth = None,
-    latency: Latency = None,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Rank the changes that would shorten the step.
 
@@ -32,15 +29,7 @@ def recommend(
     from tracelens.report.documents import recommendations_document
     from tracelens.report.text import recommendations_text
 
-    diagnosis = diagnose(
-        paths,
-        no_cache=no_cache,
-        scheduler=scheduler,
-        comm_patterns=comm_patterns,
-        bandwidth=bandwidth,
-        latency=latency,
-        memory_budget=memory_budget,
-    )
+    diagnosis = loading.diagnose(paths)
     warnings = diagnosis.analysis.warnings
     if plan:
         warnings += save_plan(diagnosis, diagnosis.schedule, plan)

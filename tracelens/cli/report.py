@@ -1,7 +1,6 @@
 """`tracelens report`."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +8,10 @@ from typer import Option
 
 from tracelens.cli.common import warn
 from tracelens.cli.compare import CheckedPlan
-from tracelens.cli.loading import Bandwidth, CommPatterns, Latency, MemoryBudget, NoCache, Paths, Scheduler, diagnose
+from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
 
 
+@reads_traces(*LINK_AND_MEMORY)
 def report(
     paths: Paths,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .html, .md, .json or .csv.")],
@@ -19,12 +19,8 @@ def report(
         list[str] | None, Option(metavar="PATH", help="Compare with this run, which is B. Repeat it for more files.")
     ] = None,
     plan: CheckedPlan = None,
-    memory_budget: MemoryBudget = None,
-    bandwidth: Bandwidth = None,
-    latency: Latency = None,
-    comm_patterns: CommPatterns = None,
-    no_cache: NoCache = False,
-    scheduler: Scheduler = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Write a report on a run, or on a comparison.
 
@@ -38,16 +34,7 @@ def report(
     from tracelens.report.target import REPORT_SUFFIXES, checked_target
 
     checked_target(output, REPORT_SUFFIXES)
-    load = partial(
-        diagnose,
-        no_cache=no_cache,
-        scheduler=scheduler,
-        comm_patterns=comm_patterns,
-        bandwidth=bandwidth,
-        latency=latency,
-        memory_budget=memory_budget,
-    )
-    a, b = load(paths), load(against) if against else None
+    a, b = loading.diagnose(paths), loading.diagnose(against) if against else None
     write_report(output, a, b, plan)
     for prefix, diagnosis in [("A: ", a), ("B: ", b)] if b else [("", a)]:
         warn(prefix + warning for warning in diagnosis.analysis.warnings)

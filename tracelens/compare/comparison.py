@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal
 
 from tracelens.advice.diagnosis import Diagnosis
@@ -14,6 +15,7 @@ from tracelens.compare.settings import Setting, compare_settings
 from tracelens.compare.waterfall import Bar, waterfall
 from tracelens.model.errors import TracelensError
 from tracelens.model.plan import PlanSource, as_plan
+from tracelens.model.run import Run
 from tracelens.model.units import count, duration, percent
 
 Verdict = Literal["faster", "slower", "unclear"]
@@ -100,9 +102,7 @@ def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Compa
     floor = min(SMALLEST_MOVE * first.times.span, abs(change) / 2)
     if verdict == "unclear":
         floor = math.inf if noise.margin is None else max(noise.margin, SMALLEST_MOVE * first.times.span)
-    labels = first.run.label, second.run.label
-    if labels[0] == labels[1]:
-        labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
+    labels = _labels(first.run, second.run)
     return Comparison(
         a=a,
         b=b,
@@ -120,6 +120,16 @@ def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Compa
         plan=None if plan is None else check_plan(as_plan(plan), first, second, noise),
         warnings=(*_mismatches(first, second), *_own_warnings(first, second)),
     )
+
+
+def _labels(a: Run, b: Run) -> tuple[str, str]:
+    """Two runs of one name are told apart by the last part in which their paths differ."""
+    if a.label != b.label:
+        return a.label, b.label
+    paths = (reversed(PurePath(run.first.info.source.label).parent.parts) for run in (a, b))
+    if differing := next(((first, second) for first, second in zip(*paths, strict=False) if first != second), None):
+        return f"{differing[0]}/…/{a.label}", f"{differing[1]}/…/{b.label}"
+    return f"{a.label} (A)", f"{b.label} (B)"
 
 
 def _headline(verdict: Verdict, a: float, b: float, noise: Noise) -> str:

@@ -16,6 +16,8 @@ from tracelens.model.units import count
 _ITERATION = re.compile(r"(?:iteration|iter|step)[_-]?([0-9]+)")
 _RANK = re.compile(r"(?:(?<![a-z])rank|^worker)[ _=-]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
 _TENSORBOARD = re.compile(r"(.+)\.[0-9]{10,}\.pt\.trace\.json")
+_RANK_FILE = re.compile(f"{_RANK.pattern}.*", re.IGNORECASE)
+_GENERIC = re.compile(r"(profile_)?traces?|profil(ing|er|es?)|outputs?|(lightning_)?logs|version_[0-9]+")
 _SUFFIXES = re.compile(r"(\.(pt|trace|json|gz|zst|xz|bz2|zip|tar|tgz))+$", re.IGNORECASE)
 _MOST_LISTED = 6
 
@@ -61,12 +63,14 @@ def number(traces: Sequence[Candidate], notes: list[Note]) -> dict[int, Source]:
 
 
 def label(sources: Iterable[Source], by_folder: bool) -> str:
-    """A short name for a run: its folder, or the one file that was asked for."""
+    """A short name for a run: its folder or its one file, with the folders above it while the names are generic."""
     paths = [Candidate(source, None, None, None).path for source in sources]
     common = PurePath(os.path.commonpath([path.parent for path in paths] if by_folder else paths))
-    name, parent = (_SUFFIXES.sub("", part) or part for part in (common.name, common.parent.name))
-    says_little = _ITERATION.fullmatch(name) or _RANK.match(name) or name == "trace"
-    return f"{parent}/{name}" if says_little and parent else name or "/"
+    names = [_SUFFIXES.sub("", part) or part for part in common.parts[bool(common.anchor) :]]
+    first = len(names) - 1
+    while first > 0 and any(generic.fullmatch(names[first]) for generic in (_ITERATION, _RANK_FILE, _GENERIC)):
+        first -= 1
+    return "/".join(names[first:]) or "/"
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

@@ -1,7 +1,5 @@
 """The work on one file. It is the same in this process, in a worker and on a cluster."""
 
-import os
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,7 +8,7 @@ import polars as pl
 
 from tracelens import timeline
 from tracelens.ingest.reader import read_each
-from tracelens.model.errors import TracelensError
+from tracelens.model.errors import TracelensError, describe_bug
 from tracelens.model.events import RankEvents, Source
 from tracelens.model.notes import Note
 from tracelens.model.run import RankTimeline
@@ -51,7 +49,7 @@ def _reduce(source: Source, ranks: list[RankEvents], job: Job) -> Outcome:
         except TracelensError as error:
             failures.append(f"{label}: {str(error).removeprefix(f'{source.label}: ')}")
         except (Exception, pl.exceptions.PanicException) as error:  # one odd rank must not cost the user the others
-            failures.append(f"{label}: could not be analysed, which is a bug in tracelens ({_describe(error)})")
+            failures.append(f"{label}: could not be analysed, which is a bug in tracelens ({describe_bug(error)})")
     if not timelines:
         return Failed(source, failures[0])
     notes = [Note("unreadable", f"Left out {failure}.") for failure in failures]
@@ -60,10 +58,3 @@ def _reduce(source: Source, ranks: list[RankEvents], job: Job) -> Outcome:
 
 def _with_notes(built: RankTimeline, notes: list[Note]) -> RankTimeline:
     return replace(built, info=msgspec.structs.replace(built.info, notes=(*built.info.notes, *notes)))
-
-
-def _describe(error: BaseException) -> str:
-    package = os.path.dirname(os.path.dirname(__file__))
-    frame = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(package)][-1]
-    summary = str(error).partition("\n")[0][:200]
-    return f"{type(error).__name__} at {os.path.relpath(frame.filename, package)}:{frame.lineno}: {summary}"

@@ -53,6 +53,10 @@ def summary_document(diagnosis: Diagnosis) -> Document:
                 for kind in typical.kinds
             ],
         },
+        "stages": [
+            {**{name: row[name] for name in ("stage", "ranks", "collectives")}, "typical_step": _times(row)}
+            for row in analysis.stage_times.iter_rows(named=True)
+        ],
         "stragglers": [
             {
                 "rank": own.rank,
@@ -104,6 +108,7 @@ def _ranks(analysis: Analysis) -> list[Document]:
         {
             "rank": (rank := row["rank"]),
             "file": run.ranks[rank].info.source.label,
+            "stage": analysis.stages.get(rank),
             "whole": _times(row),
             "steps": steps[rank],
             "payload_bytes": payloads[rank],
@@ -143,6 +148,7 @@ def buckets_document(diagnosis: Diagnosis) -> Document:
                 "exposed_range_us": _pair((row["exposed_low"], row["exposed_high"])),
                 "bus_bandwidth_gbps": row["bus_bandwidth"],
                 **{name: row[name] for name in ("efficiency", "transfer_is_bound", "wait_recorded", "cause", "flags")},
+                **{name: row[name] for name in ("stage", "purpose", "evidence", "parameters")},
             }
             for row in analysis.buckets.iter_rows(named=True)
         ],

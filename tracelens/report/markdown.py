@@ -34,6 +34,7 @@ def run_markdown(diagnosis: Diagnosis) -> str:
         *_recommendations(diagnosis),
         *_section(run_sheets.causes(analysis)),
         *_section(run_sheets.idle_causes(analysis)),
+        *_section(run_sheets.stages(analysis)),
         *_section(run_sheets.stragglers(diagnosis)),
         *_section(run_sheets.memory(analysis)),
         *_folded(run_sheets.traffic(analysis)),

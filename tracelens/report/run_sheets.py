@@ -138,6 +138,7 @@ def _buckets(analysis: Analysis, title: str, shown: pl.DataFrame) -> Sheet:
     lines = [
         line(
             row["step"] if len(analysis.typical.kinds) > 1 else None,
+            row["stage"],
             row["axis"] if several_axes else None,
             wording.label(row["kind"]),
             (row["phase"] or "") + (f" {(row['micro_batch'] or 0) + 1}" if micro_batches else ""),
@@ -153,7 +154,7 @@ def _buckets(analysis: Analysis, title: str, shown: pl.DataFrame) -> Sheet:
     flagged = {flag for flags in shown["flags"].to_list() for flag in flags}
     note = " ".join(f"{wording.label(flag).capitalize()}: {wording.FLAGS[flag]}." for flag in Flag if flag in flagged)
     headings = numbers("payload", "transfer", "exposed", "efficiency")
-    place = ("step", "group", "kind", "phase")
+    place = ("step", "stage", "group", "kind", "phase")
     return sheet(
         title,
         [*((name, "text") for name in place), ("bucket", "name"), *headings, ("cause, flags", "remark")],
@@ -179,6 +180,17 @@ def stragglers(diagnosis: Diagnosis) -> Sheet:
 
 
 _TIMES = {"span": "step time", "compute": "compute", "exposed_comm": "exposed", "idle": "idle"}
+
+
+def stages(analysis: Analysis) -> Sheet:
+    lines = [
+        line(stage, ranges(members), f"{calls:,.0f}", *map(duration, times))
+        for stage, members, calls, *times in analysis.stage_times.select(
+            "stage", "ranks", "collectives", *_TIMES
+        ).rows()
+    ]
+    headings = numbers("collectives", *_TIMES.values())
+    return sheet("A typical step on each pipeline stage", [("stage", "text"), ("ranks", "text"), *headings], lines)
 
 
 def ranks(analysis: Analysis, most: int) -> Sheet:

@@ -140,6 +140,12 @@ def _stragglers(diagnosis: Diagnosis) -> Iterator[Group]:
 
 def _ranks_and_steps(analysis: Analysis) -> Iterator[Group]:
     names, headings = ("span", "compute", "exposed_comm", "idle"), ["step time", "compute", "exposed", "idle"]
+    if len(stages := analysis.stage_times):
+        rows: list[tuple[object, ...]] = [
+            (stage, ranges(members), f"{calls:,.0f}", *map(duration, times))
+            for stage, members, calls, *times in stages.select("stage", "ranks", "collectives", *names).rows()
+        ]
+        yield _table("Pipeline stages", ["stage", "ranks"], ["collectives", *headings], rows)
     ranks = analysis.rank_times
     if len(ranks) > 1:
         title = "Ranks"
@@ -190,10 +196,11 @@ def buckets_text(diagnosis: Diagnosis, top: int = 0) -> RenderableType:
         title = f"The {top:,} most exposed of {title}; --top 0 lists all"
         buckets = buckets.top_k(top, by="exposed").sort("bucket")
     several_axes, several_kinds = buckets["axis"].n_unique() > 1, len(analysis.typical.kinds) > 1
-    micro_batches = buckets["micro_batch"].n_unique() > 1
+    micro_batches, staged = buckets["micro_batch"].n_unique() > 1, bool(analysis.stages)
     rows = [
         (
             *[row["step"]] * several_kinds,
+            *[row["stage"]] * staged,
             *[row["axis"]] * several_axes,
             wording.label(row["kind"]),
             row["phase"] + f" {row['micro_batch'] + 1}" * micro_batches,
@@ -206,7 +213,7 @@ def buckets_text(diagnosis: Diagnosis, top: int = 0) -> RenderableType:
         )
         for row in buckets.iter_rows(named=True)
     ]
-    left = [*["step"] * several_kinds, *["group"] * several_axes, "kind", "phase", "module"]
+    left = [*["step"] * several_kinds, *["stage"] * staged, *["group"] * several_axes, "kind", "phase", "module"]
     parts: list[RenderableType] = [
         _heading(analysis),
         _table(title, left, ["payload", "transfer", "exposed", "effic."], rows, "flags"),

@@ -86,7 +86,9 @@ def _collectives(trace: Trace, groups: Groups, thread: int) -> pl.DataFrame:
         if call:
             waiting.remove(call)
         paired.append(call[0] if call else None)
-    issues = calls.select(thread="tid", issued="start", returned="end")[pl.Series(paired, dtype=pl.Int64)]
+    issues = calls.select(thread="tid", issued="start", returned="end", call="name_id")[
+        pl.Series(paired, dtype=pl.Int64)
+    ]
     found = (
         carriers.hstack(issues)
         .with_columns(queued=pl.col("issued").fill_null(pl.col("start")), stream="tid")
@@ -96,9 +98,9 @@ def _collectives(trace: Trace, groups: Groups, thread: int) -> pl.DataFrame:
     )
     anchors = found.select(tid=pl.col("thread").fill_null(NO_THREAD), start="queued", end="queued")
     on_worker = (pl.col("tid") != pl.col("thread")).fill_null(pl.col("tid") != thread)
-    pools = worker_pools(trace.header, found.filter(on_worker)["tid"].unique())
+    pools = worker_pools(trace.header, found.filter(on_worker).select("tid", pl.struct("call", "args").hash()).rows())
     found = found.with_columns(pool=pl.col("tid").replace_strict(pools, default=CALLING_THREAD, return_dtype=pl.Int64))
-    table = found.drop("shape").hstack(describe_calls(trace, groups, anchors, found))
+    table = found.drop("shape", "call").hstack(describe_calls(trace, groups, anchors, found))
     return with_context(trace, table.with_columns(moment="queued", replayed=False), anchors)
 
 

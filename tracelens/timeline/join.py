@@ -36,6 +36,8 @@ def join_ranks(
     rows = matching.match_by_order(matching.stack(ordered, groups))
     offsets = estimate_offsets(rows, {timeline.rank: timeline.info.header.host for timeline in ordered})
     rows = rows.with_columns(pl.col("start", "end") - pl.col("rank").replace_strict(offsets, return_dtype=pl.Int64))
+    if in_step := _unmarked_but_in_step(ordered, offsets):
+        rows = matching.match_by_order(rows.with_columns(marked=pl.col("marked") | pl.col("rank").is_in(in_step)))
     if len(ordered) == world_size > 1:  # all ranks are here, so a group that they all joined is complete
         everyone = pl.col("expected") == world_size
         rows = rows.with_columns(pl.col("group_size").fill_null(pl.when(everyone).then(world_size)))
@@ -50,6 +52,22 @@ def join_ranks(
     flavours = Counter(timeline.info.flavour for timeline in ordered)
     flavour = max(flavours, key=lambda flavour: (flavour not in (Flavour.OTHER, Flavour.UNKNOWN), flavours[flavour]))
     return Run(label, ranks, describe_clocks(rows, offsets), world_size, flavour, tuple(notes))
+
+
+def _unmarked_but_in_step(timelines: list[RankTimeline], offsets: dict[int, int]) -> list[int]:
+    """Steps that the optimizer cuts are numbered from wherever a recording began. Aligned clocks can confirm them."""
+
+    def windows(timeline: RankTimeline) -> pl.DataFrame:
+        return timeline.steps.select("step", pl.col("host_start", "host_end") - offsets[timeline.rank])
+
+    middle = (pl.col("host_start") + pl.col("host_end")) // 2
+    agree = middle.is_between("host_start_right", "host_end_right").all()
+    return [
+        timeline.rank
+        for timeline in timelines
+        if timeline.info.step_source == "optimizer"
+        and windows(timeline).join(windows(timelines[0]), on="step").select(agree).item()
+    ]
 
 
 def _first_time(timeline: RankTimeline) -> int:

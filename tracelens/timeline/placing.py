@@ -22,6 +22,7 @@ from tracelens.timeline.stated import Stated
 from tracelens.timeline.traffic import traffic
 
 TOGETHER = 0.95  # of a pool's collectives must overlap on all ranks of its group
+MANY = 6  # collectives
 Layout = tuple[int, int]  # a group's size and stride, which its siblings share
 _ALSO_DESCRIBED_AS = {Traffic.FSDP: Traffic.DATA, Traffic.BOOKKEEPING: Traffic.DATA, Traffic.HSDP: Traffic.DATA}
 
@@ -116,8 +117,9 @@ def _choose(pools: list[_Pool], stated: dict[Layout, Traffic]) -> Layout | None:
     if len(fitting) == 1 and pools[0].use is not Traffic.BOOKKEEPING:
         return fitting[0]
     timed = {layout: time for layout in possible if (time := apart[layout]) not in (None, np.inf)}
-    if timed:  # if all ranks of a large group run together, so do those of its parts
-        return min(timed, key=lambda layout: (-layout[0], timed[layout]))
+    if timed:  # the parts of a large group run together too, and over a few collectives so may strangers
+        trusted = len(pools[0].starts) >= MANY and pools[0].use is not Traffic.HSDP
+        return min(timed, key=lambda layout: (-layout[0] * trusted, timed[layout]))
     return fitting[0] if len(fitting) == 1 else None
 
 

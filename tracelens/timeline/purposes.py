@@ -104,7 +104,9 @@ def _rules(trace: Trace) -> list[Rule]:
         (all_reduce & (PHASE == Phase.FORWARD) & (PAYLOAD > NORMS / 16).fill_null(True)).any().over("group")
     )
     holds_gradients = (reduces & backward & (PAYLOAD > SCALARS).fill_null(True)).any()
-    few_numbers = (PAYLOAD <= SCALARS) & ~(shards & in_passes & (gather | scatter)) & ~all_to_all
+    in_graph = (pl.col("functional") | pl.col("replayed")) & ~labelled.any().over("group")
+    tiny_parameter = shards & in_graph & in_passes & (gather | scatter) & pl.col("dtype").str.contains("fp|bf")
+    few_numbers = (PAYLOAD <= SCALARS) & ~tiny_parameter.fill_null(False) & ~all_to_all
     norms = after_passes & holds_gradients & (PAYLOAD <= NORMS) & all_reduce & ~pl.col("stepped")
     counts = (PAYLOAD <= NORMS) & pl.col("dtype").str.contains("int|bool") & ~all_to_all & ~shards
     forward_size = (PHASE == Phase.FORWARD).any().over("group", "kind", "payload")
@@ -127,6 +129,11 @@ def _rules(trace: Trace) -> list[Rule]:
         (KIND.is_in(POINT_TO_POINT) & (described == Traffic.CONTEXT), Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
         (pl.col("handover"), Purpose.ACTIVATIONS, Evidence.BETWEEN_STAGES),
         (KIND.is_in(POINT_TO_POINT) & SEEN_ISSUED, Purpose.ACTIVATIONS, Evidence.INSIDE_OP),
+        (
+            labelled.any().over("group") & gather & SEEN_ISSUED & (PAYLOAD <= NORMS),
+            Purpose.BOOKKEEPING,
+            Evidence.SCALARS,
+        ),
         (shards & gather & ~(after_passes & holds_gradients), Purpose.PARAMETERS, pl.col("sharding")),
         (shards & (scatter | (reduces & backward)), Purpose.GRADIENTS, pl.col("sharding")),
         (moves_activations & ~(after_passes & holds_gradients), Purpose.ACTIVATIONS, Evidence.DESCRIPTION),

@@ -22,6 +22,7 @@ from tracelens.tui.screens.loading import LoadingScreen
 from tracelens.tui.screens.picker import Picker
 from tracelens.tui.screens.run import VIEWS, RunScreen
 from tracelens.tui.theme import DARK, LIGHT, mark_variables
+from tracelens.tui.threads import AnalysisFailed
 
 
 class TracelensApp(App[TracelensError | None]):
@@ -61,6 +62,8 @@ class TracelensApp(App[TracelensError | None]):
         runs = []
         for source in self._given or [None]:  # type: ignore[list-item]
             run = await (self._load(source) if source else self._pick("Open a run"))
+            if isinstance(run, AnalysisFailed):
+                run = await self._pick("Open another run", str(run))
             if not isinstance(run, Diagnosis):
                 return self.exit(run)
             runs.append(run)
@@ -72,9 +75,9 @@ class TracelensApp(App[TracelensError | None]):
             self._folder = os.path.join(os.path.dirname(os.path.abspath(os.path.expanduser(source[0]))), "")
         return run
 
-    async def _pick(self, title: str) -> Diagnosis | None:
+    async def _pick(self, title: str, error: str = "") -> Diagnosis | None:
         """Asks until a run opens or the user gives up."""
-        typed, error = self._folder, ""
+        typed = self._folder
         while path := await self.push_screen_wait(Picker(title, typed, error)):
             run = await self._load([path])
             if isinstance(run, Diagnosis):

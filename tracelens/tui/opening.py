@@ -12,7 +12,7 @@ Opener = Callable[[Sequence[str], Progress, threading.Event], Diagnosis]
 
 _MEASUREMENTS = (
     "times", "rank_times", "stretches", "collectives", "causes", "idle_causes", "health", "mesh", "fits", "buckets",
-    "traffic", "rank_steps", "memory_peaks",
+    "traffic", "rank_steps", "memory_peaks", "stage_times", "mean_step_times", "host_syncs", "whole_times",
 )  # fmt: skip
 
 

@@ -47,12 +47,14 @@ class View(Widget):
         self.diagnosis = diagnosis
         self.analysis = diagnosis.analysis
 
-    def run_slow(self, work: Callable[[], T], then: Callable[[T], object], group: str | None = None) -> None:
+    def run_slow(
+        self, work: Callable[[], T], then: Callable[[T], object], failed: Callable[[str], object] | None = None
+    ) -> None:
         """Run `work` on a thread, one at a time across the app, and then `then(result)` on the app's own.
 
-        A later call with the same `group` replaces this one.
+        An error's message goes to `failed`, or else into a notification.
         """
-        run_then(self, work, then, group, DIAGNOSIS_LOCK)
+        run_then(self, work, then, None, DIAGNOSIS_LOCK, failed)
 
     def restyle(self) -> None:
         """Called when the theme changes, for a view that keeps colours of its own."""

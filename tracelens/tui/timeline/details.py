@@ -100,8 +100,12 @@ def _collective(analysis: Analysis, row: dict[str, Any]) -> Iterator[Fact]:
     yield "payload", " · ".join(size)
 
     peers = units.count(row["group_size"], "rank") if row["group_size"] else "size unknown"
-    other = [] if row["peer"] is None else [f"with rank {row['peer']}"]
+    partners = row["peers"] or [row["peer"]] * (row["peer"] is not None)
+    other = [f"with {units.ranks(partners)}"] if partners else []
     yield "group", " · ".join((row["axis"] or row["group"] or units.UNKNOWN, peers, *other))
+    yield "purpose", f"{row['purpose']}. {row['evidence']}"
+    if row["parameters"]:
+        yield "parameters", ", ".join(row["parameters"])[:1000]
     if row["issued"] is not None:
         yield "issued", f"{duration(row['start'] - row['issued'])} before it began"
     if row["needed"] is not None:

@@ -72,7 +72,14 @@ class AdviceView(ResponsiveView):
 
     def on_mount(self) -> None:
         diagnosis = self.diagnosis
-        self.run_slow(lambda: (diagnosis.recommendations, diagnosis.schedule_note, diagnosis.budget), self._show_list)
+        self.run_slow(
+            lambda: (diagnosis.recommendations, diagnosis.schedule_note, diagnosis.budget),
+            self._show_list,
+            self._show_failure,
+        )
+
+    def _show_failure(self, message: str) -> None:
+        self._list.show((), partial(wrapped, plain(message, "$warning")))
 
     def _show_list(self, found: tuple[list[Recommendation], str | None, Budget]) -> None:
         self._recommendations, note, self._budget = found

@@ -31,7 +31,7 @@ _NO_COLLECTIVES = (
     "No step holds a collective, so there are no buckets. If the job does communicate: record whole steps with both "
     "CPU and CUDA activities, and name any communication kernels of your own with --comm-pattern."
 )
-_SEARCHED = ("kind", "phase", "label", "shape", "axis", "dtype", "cause")
+_SEARCHED = ("kind", "phase", "label", "shape", "axis", "purpose", "dtype", "cause")
 
 
 class BucketsView(ResponsiveView):
@@ -40,6 +40,7 @@ class BucketsView(ResponsiveView):
     FIGURES: ClassVar = {
         **defined("bucket", "payload", "transfer", "exposed communication", "peer wait", "packing", "lead"),
         "!": "The bucket has one of the flags below.",
+        "purpose": "What the collective is for, and the evidence in the trace that says so.",
         "grey ranges": "For a bucket, its lowest and highest over steps and ranks. For a fit, a 90% interval.",
         **defined("bus bandwidth", "efficiency", "alpha, beta"),
         "latency, bandwidth": "The fit's alpha, and the bus bandwidth that its beta gives large messages.",
@@ -63,7 +64,8 @@ class BucketsView(ResponsiveView):
     def compose(self) -> ComposeResult:
         words = pl.concat_str(
             *(pl.col(name).cast(pl.String) for name in _SEARCHED),
-            pl.col("flags").list.join(" "),
+            pl.format("stage{}", "stage"),
+            pl.col("flags", "parameters").list.join(" "),
             separator=" ",
             ignore_nulls=True,
         )
@@ -127,6 +129,7 @@ class BucketsView(ResponsiveView):
         columns: list[Column[Row] | bool] = [
             Column("#", number, least=len(f"{len(buckets):,}") + flagged, sort="bucket"),
             len(self.analysis.typical.kinds) > 1 and Column("step", lambda row: str(row["step"]), spare=4, sort="step"),
+            bool(self.analysis.stages) and Column("stage", lambda row: str(row["stage"]), sort="stage"),
             buckets["axis"].n_unique() > 1 and Column("axis", lambda row: row["axis"], left=True, spare=4, sort="axis"),
             Column("kind", lambda row: wording.label(row["kind"]), left=True, sort="kind"),
             Column("phase", phase, left=True, spare=3, sort="phase"),
@@ -205,7 +208,9 @@ class BucketsView(ResponsiveView):
 
     def action_filter(self) -> None:
         self.show_page(second=False)
-        self.query_one(Prompt).ask("Filter", "words of a kind, phase, module, axis, cause or flag", self._filter)
+        self.query_one(Prompt).ask(
+            "Filter", "words of a kind, phase, module, axis, purpose, cause or flag", self._filter
+        )
 
     def on_input_changed(self, message: Input.Changed) -> None:
         self._filter = message.value

@@ -38,6 +38,15 @@ _TRAFFIC: list[Column[Row]] = [
     Column("exposed", lambda row: duration(row["exposed"])),
     Column("bus", lambda row: units.bus_bandwidth(row["bus_bandwidth"], row["transfer_is_bound"]), spare=3),
 ]
+_STAGES: list[Column[Row]] = [
+    Column("stage", lambda row: str(row["stage"])),
+    Column("ranks", lambda row: units.ranges(row["ranks"], 3), left=True),
+    Column("calls", lambda row: f"{row['collectives']:,.0f}", spare=1),
+    Column("compute", lambda row: duration(row["compute"])),
+    Column("exposed", lambda row: duration(row["exposed_comm"])),
+    Column("idle", lambda row: duration(row["idle"]), spare=2),
+    Column("", bar=lambda row, width: partition_bar(row, row["span"], width), least=6),
+]
 
 
 class OverviewView(ResponsiveView):
@@ -76,6 +85,10 @@ class OverviewView(ResponsiveView):
                 traffic = Table(_TRAFFIC, id="traffic")
                 traffic.show(FrameRows(analysis.traffic), "No step holds a collective.")
                 yield titled(traffic, "Traffic in a step")
+            if analysis.stages:
+                stages = Table(_STAGES, id="stages")
+                stages.show(FrameRows(analysis.stage_times))
+                yield titled(stages, "A typical step on each pipeline stage")
             health = Findings(id="health")
             notes = sorted(analysis.health, key=lambda note: note.level != "warning")
             sound = [] if notes else [muted("Nothing is missing or suspect.")]
@@ -83,7 +96,11 @@ class OverviewView(ResponsiveView):
             yield titled(health, "Trace health")
 
     def on_mount(self) -> None:
-        self.run_slow(lambda: (self.diagnosis.recommendations, self.diagnosis.schedule_note), self._show_changes)
+        self.run_slow(
+            lambda: (self.diagnosis.recommendations, self.diagnosis.schedule_note),
+            self._show_changes,
+            lambda message: self._show_changes(([], message)),
+        )
 
     def _verdict_lines(self, width: int) -> list[Content]:
         verdict, times = self.diagnosis.verdict, asdict(self.analysis.times)
@@ -167,6 +184,12 @@ class OverviewView(ResponsiveView):
     def _show_step(self, message: Table.Chosen) -> None:
         step = self.analysis.mean_step_times["step"][message.index]
         self.post_message(ShowPlace(self.analysis.run.steps.filter(step=step).select("rank", "start", "end").row(0)))
+
+    @on(Table.Chosen, "#stages")
+    def _show_stage(self, message: Table.Chosen) -> None:
+        rank = self.analysis.stage_times["ranks"][message.index][0]
+        step = self.analysis.run.steps.filter(rank=rank, step=self.analysis.typical.step)
+        self.post_message(ShowPlace(step.select("rank", "start", "end").row(0)))
 
     @on(Table.Chosen, "#traffic")
     def _show_most_exposed(self, message: Table.Chosen) -> None:

@@ -51,9 +51,11 @@ def bucket_facts(analysis: Analysis, bucket: Row) -> list[Fact]:
     seen_alone = len(analysis.run.ranks) == 1
     return [
         *found,
+        ("purpose", Content.assemble(bucket["purpose"], muted(f"  {bucket['evidence']}"))),
         ("lead", Content.assemble(lead, muted(waits))),
         ("peer wait", "unknown with one rank" if seen_alone else duration(bucket["peer_wait"])),
         ("efficiency", Content.assemble(percent(bucket["efficiency"]), muted(f"  {packing}"))),
+        *([("parameters", plain(", ".join(bucket["parameters"])))] if bucket["parameters"] else []),
     ]
 
 

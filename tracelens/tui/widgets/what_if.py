@@ -13,7 +13,7 @@ from tracelens.model.intervals import Intervals
 from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
-from tracelens.tui.widgets.bars import MUTED, flow, muted, plain
+from tracelens.tui.widgets.bars import MUTED, flow, muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
 from tracelens.tui.widgets.forecast import Forecast, outcome_lines, schedule_of, sweep_chart
 from tracelens.tui.widgets.plot import Plot
@@ -36,6 +36,7 @@ class WhatIf(Horizontal):
         self._diagnosis = diagnosis
         self.edit = Edit()
         self.forecast: Forecast | None = None
+        self._failure = ""
         self._caps: list[float] = []
         self._lower_bound: float | None = None
         analysis = diagnosis.analysis
@@ -54,9 +55,13 @@ class WhatIf(Horizontal):
         yield titled(self._plot, "Step time by bucket size")
 
     def try_edit(self, edit: Edit) -> None:
-        self.edit = edit
+        self.edit, self._failure = edit, ""
         self._summary.refresh(layout=True)
-        run_then(self, partial(self._predict, edit), self._show, "predict", DIAGNOSIS_LOCK)
+        run_then(self, partial(self._predict, edit), self._show, "predict", DIAGNOSIS_LOCK, self._show_failure)
+
+    def _show_failure(self, message: str) -> None:
+        self._failure = message
+        self._summary.refresh(layout=True)
 
     def step_bucket(self, by: int) -> None:
         edit = schedule_of(self.edit)
@@ -152,6 +157,8 @@ class WhatIf(Horizontal):
         if edit.first_buckets_mb:
             dials.append(plain(f"first buckets {', '.join(f'{cap:g}' for cap in edit.first_buckets_mb)} MiB"))
         lines = flow(dials, width)
+        if self._failure:
+            return [*lines, *wrapped(plain(self._failure, "$warning"), width)]
         if self.forecast is None:
             return [*lines, muted("Simulating…")]
         outcome = outcome_lines(self.forecast, width)
