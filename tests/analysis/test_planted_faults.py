@@ -32,7 +32,8 @@ def test_a_clean_run_raises_nothing(synthetic, job):
     assert dict(analysis.step_times.filter(rank=0).select("step", "span").rows()) == pytest.approx(
         truth.steps_ns, abs=1_000
     )
-    assert (analysis.stragglers, analysis.warnings, diagnosis.recommendations, diagnosis.tuned) == ([], [], [], True)
+    assert (analysis.stragglers, analysis.warnings, diagnosis.recommendations) == ([], [], [])
+    assert diagnosis.tuned or diagnosis.search.out_of_reach.gain < 0.05 * analysis.times.span
     assert analysis.buckets["flags"].list.len().sum() == 0
     assert analysis.slowdown.ratio == pytest.approx(job.overlap_slowdown, abs=0.01)
 

@@ -41,15 +41,27 @@ def test_recommend_writes_the_plan_that_predict_agrees_with(run, unbucketed, tmp
     top = json.loads(run("recommend", unbucketed, "--json", "--plan", tmp_path / "plan.json")[1])["recommendations"][0]
     plan = read_plan(tmp_path / "plan.json")
     assert (plan.bucket_mb, plan.reorder, plan.prediction.ratio) == (top["bucket_mb"], True, top["ratio"])
-    if not plan.first_buckets_mb:
-        predicted = json.loads(run("predict", unbucketed, "--bucket-mb", plan.bucket_mb, "--reorder", "--json")[1])
-        assert predicted["ratio"] == top["ratio"]
+    assert top["exact"] and plan.version == 2
+    assert json.loads(run("predict", unbucketed, "--exact", "--json")[1])["ratio"] == top["ratio"]
+    portable = json.loads(run("predict", unbucketed, "--bucket-mb", plan.bucket_mb, "--reorder", "--json")[1])
+    assert portable["ratio"] == top["alternative"]["ratio"] and not portable["exact"]
 
 
-def test_no_plan_is_written_where_nothing_fits(run, unbucketed, tmp_path):
-    _, out, err = run("recommend", unbucketed, "--memory-budget", "0", "--plan", tmp_path / "plan.json")
-    assert "No plan was written" in err and "the budget is 0 B" in " ".join(out.split())
+def test_no_plan_is_written_where_none_can_be_imposed(run, fixtures, tmp_path):
+    _, out, err = run("recommend", fixtures / "traces" / "bucketed", "--plan", tmp_path / "plan.json")
+    assert "No plan was written" in err and "Record with `tracelens.capture`" in " ".join(out.split())
     assert not (tmp_path / "plan.json").exists()
+
+
+def test_a_plan_takes_several_recommendations(run, unbucketed, tmp_path):
+    kinds = [entry["kind"] for entry in json.loads(run("recommend", unbucketed, "--json")[1])["recommendations"]]
+    takes = [word for kind in ("keep_parameters", "reduce_dtype") for word in ("--take", kinds.index(kind) + 1)]
+    assert run("recommend", unbucketed, *takes, "--plan", tmp_path / "plan.json")[0] == 0
+    plan = read_plan(tmp_path / "plan.json")
+    assert (plan.reshard_after_forward, plan.reduce_dtype) == (False, "bfloat16")
+    assert [(len(graph.gathers), len(graph.reductions)) for graph in plan.schedule.graphs] == [(39, 0), (0, 39)]
+    code, _, err = run("recommend", unbucketed, "--take", 99, "--plan", tmp_path / "other.json")
+    assert code == 2 and "--take 99" in err
 
 
 def test_a_plan_never_replaces_a_trace(run, unbucketed, tmp_path):

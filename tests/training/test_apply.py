@@ -6,7 +6,7 @@ import pytest
 
 import tracelens
 from tracelens.model.plan import as_plan
-from tracelens.training.inductor_options import inductor_snippet
+from tracelens.schemes.inductor_options import inductor_snippet
 
 torch = pytest.importorskip("torch")
 

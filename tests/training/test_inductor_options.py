@@ -7,7 +7,8 @@ import pytest
 
 from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
-from tracelens.training.inductor_options import inductor_options, inductor_snippet
+from tracelens.schemes.inductor_options import inductor_snippet
+from tracelens.training.inductor_options import inductor_options
 
 simple = partial(Plan, flavour=Flavour.SIMPLE_FSDP)
 PLANS = [

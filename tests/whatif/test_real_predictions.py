@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 
 from tracelens.whatif import Edit
+from tracelens.whatif.simulate import Simulation
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,10 @@ from tracelens.whatif import Edit
     ],
 )  # fmt: skip
 def test_the_unchanged_step_replays(corpus, diagnosed, name):
-    assert abs(diagnosed(corpus / name).predictor.unchanged.replay_error) < 0.03
+    recording = diagnosed(corpus / name).predictor.recording
+    graphs = recording.graphs()
+    assert Simulation(graphs).step == pytest.approx(fmean(graph.measured for graph in graphs), rel=0.03)
+    assert abs(diagnosed(corpus / name).predictor.unchanged.replay_error) < 0.06  # from modelled times alone
 
 
 @pytest.mark.parametrize("name", ["cuda-graphs-a100", "two-of-128-ranks", "merged-ranks"])

@@ -108,4 +108,5 @@ def test_the_search_keeps_to_its_budget_and_to_the_lower_bound(synthetic):
     _, diagnosis = synthetic(UNBUCKETED)
     free, tight = (replace(diagnosis, memory_budget=budget).search for budget in (100 * 2**30, 400 * MIB))
     assert tight.best.extra_memory <= 400 * MIB < free.best.extra_memory
-    assert free.lower_bound <= free.best.predicted <= min(tight.best.predicted, free.auto_wrap.predicted * 1.02)
+    assert free.lower_bound <= free.best.predicted <= min(free.portable.predicted, free.auto_wrap.predicted)
+    assert free.best.predicted <= tight.best.predicted * 1.015  # the search also weighs a slower link

@@ -18,18 +18,17 @@ class Budget:
     peak: int | None  # measured allocated bytes, on the rank that has most
 
     def peak_with(self, extra: int | None) -> int | None:
-        """A saving in flight need not fall at the peak, so it is not taken off."""
-        return None if self.peak is None or extra is None else self.peak + max(extra, 0)
+        return None if self.peak is None or extra is None else self.peak + extra
 
 
-def memory_budget(analysis: Analysis, given: int | None) -> Budget:
+def memory_budget(analysis: Analysis, stated: int | None) -> Budget:
     peaks = analysis.memory_peaks
     peak = peaks[0].allocated if peaks else None
-    if given is not None:
-        return Budget(given, "as given", peak)
+    if stated is not None:
+        return Budget(stated, "as given", peak)
     if len(analysis.stalls(IdleCause.ALLOCATOR_RETRY)):
         return Budget(0, "the allocator already frees memory to make room", peak)
-    rooms = [own.headroom - int((1 - USABLE_SHARE) * own.capacity) for own in peaks if own.capacity and own.headroom]
+    rooms = [top.headroom - int((1 - USABLE_SHARE) * top.capacity) for top in peaks if top.capacity and top.headroom]
     if rooms:
         return Budget(max(min(rooms), 0), f"from the reserved peak up to {USABLE_SHARE:.0%} of the device", peak)
     capacity = analysis.run.first.info.capacity_bytes

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from tracelens.advice import wording
+from tracelens.advice.findings import Findings
 from tracelens.advice.recommendation import Recommendation, RecommendationKind
 from tracelens.advice.verdict import HOST_BOUND, LAUNCHING, host_share
 from tracelens.analysis.stragglers import Doing
 from tracelens.model.terms import Activity, Flavour, IdleCause, Traffic
 from tracelens.model.units import count, duration, percent, ranges
 from tracelens.whatif import Edit
-
-if TYPE_CHECKING:
-    from tracelens.advice.diagnosis import Diagnosis
 
 WORTH_FIXING = 0.02  # of the step
 HOST_MATTERS = 0.04  # of the step; Python between ops is always there on CPU, so twice that
@@ -29,7 +27,8 @@ COLLECT_TOGETHER = (
     "gc.disable()  # before the loop\n"
     "if step % 50 == 0:  # in it, so that all ranks pause together\n"
     "    gc.collect(1)\n"
-    "# torchtitan: --training.gc_freq 50"
+    "# torchtitan 0.4.0: config.garbage_collector.gc_freq = 50\n"
+    "# torchtitan 0.3.0: --training.gc_freq 50"
 )
 EXPANDABLE = (
     "# Before CUDA starts. Also remove torch.cuda.empty_cache() from the loop.\n"
@@ -47,7 +46,11 @@ LABEL_IT = (
     'with torch.profiler.record_function("data_loading"):  # label what you suspect, and record again\n'
     "    batch = next(batches)"
 )
-SNIPPETS = (LOADER, COLLECT_TOGETHER, EXPANDABLE, RECOMPILES, GRAPH_BREAKS, NO_SYNCS, LABEL_IT)
+CUDA_GRAPHS = (
+    "# torch.compile refuses `mode` beside `options`, so this is the form that goes with a plan.\n"
+    'model = torch.compile(model, options={"triton.cudagraphs": True})  # and your other options'
+)
+SNIPPETS = (CUDA_GRAPHS, LOADER, COLLECT_TOGETHER, EXPANDABLE, RECOMPILES, GRAPH_BREAKS, NO_SYNCS, LABEL_IT)
 
 
 class Pause(NamedTuple):
@@ -88,19 +91,19 @@ PAUSES = (
 )
 
 
-def recommend_host(diagnosis: "Diagnosis") -> Iterator[Recommendation]:
-    syncs = list(_syncs(diagnosis))
-    found = (
-        *_pauses(diagnosis),
+def recommend_host(findings: Findings) -> Iterator[Recommendation]:
+    syncs = list(_syncs(findings))
+    entries = (
+        *_pauses(findings),
         *syncs,
-        *_host_bound(diagnosis, sum(own.gain for own in syncs)),
-        *_recompiles(diagnosis),
+        *_host_bound(findings, sum(entry.gain for entry in syncs)),
+        *_recompiles(findings),
     )
-    return (own for own in found if own.gain >= WORTH_FIXING * diagnosis.analysis.times.span > 0)
+    return (entry for entry in entries if entry.gain >= WORTH_FIXING * findings.analysis.times.span > 0)
 
 
 def _removal(
-    diagnosis: "Diagnosis",
+    findings: Findings,
     kind: RecommendationKind,
     title: str,
     edit: Edit,
@@ -109,8 +112,8 @@ def _removal(
     snippet: str,
 ) -> Recommendation:
     """The gain if that host time went away altogether: by replay, or else the idle time that it owns."""
-    prediction = diagnosis.predictor.predict(edit, with_range=False)
-    idle = sum(diagnosis.analysis.idle_causes.get(cause, 0) for cause in causes)
+    prediction = findings.predictor.predict(edit, with_range=False)
+    idle = sum(findings.analysis.idle_causes.get(cause, 0) for cause in causes)
     gain = idle if prediction.declined else prediction.gain
     return Recommendation.up_to(
         gain,
@@ -120,66 +123,66 @@ def _removal(
         snippet=snippet,
         caveats=(f"This is idle time, not a replay: {prediction.declined}.",) if prediction.declined else (),
         prediction=None if prediction.declined else prediction,
-        place=diagnosis.longest_idle(*causes),
+        place=findings.longest_idle(*causes),
     )
 
 
-def _worth_replaying(diagnosis: "Diagnosis", idle: float) -> bool:
-    return idle >= max(WORTH_FIXING * diagnosis.analysis.times.span / 10, 1)
+def _worth_replaying(findings: Findings, idle: float) -> bool:
+    return idle >= max(WORTH_FIXING * findings.analysis.times.span / 10, 1)
 
 
-def _pauses(diagnosis: "Diagnosis") -> Iterator[Recommendation]:
-    analysis = diagnosis.analysis
+def _pauses(findings: Findings) -> Iterator[Recommendation]:
+    analysis = findings.analysis
     counted = analysis.typical.counted
     for pause in PAUSES:
         if pause.activity is Activity.STALL and analysis.kernels_seem_missing:
             continue  # ops that were left out of the trace would look the same
         # What a late rank does alone is that straggler's entry.
-        late = [(own.rank, step) for own in diagnosis.stragglers if own.doing == pause.doing for step in own.steps]
+        late = [(one.rank, step) for one in findings.stragglers if one.doing == pause.doing for step in one.steps]
         stalls = analysis.stalls(pause.cause)
         long = stalls.filter(pl.col("time") > WORTH_FIXING * analysis.times.span)
         if late and set(long.select("rank", "step").rows()) <= set(late):
             continue
         usual, what = analysis.idle_causes.get(pause.cause, 0), wording.IDLE_CAUSES[pause.cause]
         mean = float(stalls["time"].sum()) / len(analysis.run.ranks) / len(counted)
-        if not _worth_replaying(diagnosis, max(usual, mean)):
+        if not _worth_replaying(findings, max(usual, mean)):
             continue
         evidence = [f"The device is idle for {duration(usual)} a step: {what}."]
         edit = Edit(without=(pause.activity,))
-        found = _removal(diagnosis, pause.kind, pause.title, edit, (pause.cause,), evidence, pause.snippet)
-        if mean > 1.5 * usual and mean > found.gain and len(long):  # the typical step is not one of them
+        entry = _removal(findings, pause.kind, pause.title, edit, (pause.cause,), evidence, pause.snippet)
+        if mean > 1.5 * usual and mean > entry.gain and len(long):  # the typical step is not one of them
             steps = ranges(sorted(set(long["step"])))
             evidence = [
                 f"The device is idle for up to {duration(max(long['time']))} in step {steps}: {what}.",
                 f"The gain spreads that over the {count(len(counted), 'step')}.",
             ]
-            found = replace(found, gain=mean, gain_range=(0, mean), evidence=tuple(evidence), prediction=None)
-        yield found
+            entry = replace(entry, gain=mean, gain_range=(0, mean), evidence=tuple(evidence), prediction=None)
+        yield entry
 
 
-def _syncs(diagnosis: "Diagnosis") -> Iterator[Recommendation]:
-    analysis = diagnosis.analysis
-    if _worth_replaying(diagnosis, analysis.idle_causes.get(IdleCause.HOST_SYNC, 0)) and len(analysis.host_syncs):
+def _syncs(findings: Findings) -> Iterator[Recommendation]:
+    analysis = findings.analysis
+    if _worth_replaying(findings, analysis.idle_causes.get(IdleCause.HOST_SYNC, 0)) and len(analysis.host_syncs):
         evidence = [
             f"{op or 'Python'} calls {call} {times:.3g}× a step, and blocks the host for {duration(blocked)}."
             for op, call, times, blocked, _ in analysis.host_syncs.head(3).rows()
         ]
         title, edit = "Remove host syncs from the step", Edit(without=(Activity.HOST_SYNC,))
-        found = _removal(diagnosis, "host_sync", title, edit, (IdleCause.HOST_SYNC,), evidence, NO_SYNCS)
+        entry = _removal(findings, "host_sync", title, edit, (IdleCause.HOST_SYNC,), evidence, NO_SYNCS)
         if any(axis.traffic is Traffic.PIPELINE for axis in analysis.axes):
             # The bubble would only move to the next step.
-            gain = min(found.gain, analysis.idle_causes[IdleCause.HOST_SYNC])
-            found = replace(found, gain=gain, gain_range=(0, gain), prediction=None)
-        yield found
+            gain = min(entry.gain, analysis.idle_causes[IdleCause.HOST_SYNC])
+            entry = replace(entry, gain=gain, gain_range=(0, gain), prediction=None)
+        yield entry
 
 
-def _host_bound(diagnosis: "Diagnosis", sync_gain: float) -> Iterator[Recommendation]:
-    analysis = diagnosis.analysis
+def _host_bound(findings: Findings, sync_gain: float) -> Iterator[Recommendation]:
+    analysis = findings.analysis
     run, times = analysis.run, analysis.times
     idle = analysis.idle_causes
     not_launching = min(idle.get(IdleCause.HOST_SYNC, 0), sync_gain) + idle.get(IdleCause.HOST_STALL, 0)
     share = host_share(analysis) - not_launching / (times.span or 1)
-    one_rank_only = share < HOST_BOUND and any(own.doing == "a slower host" for own in diagnosis.stragglers)
+    one_rank_only = share < HOST_BOUND and any(late.doing == "a slower host" for late in findings.stragglers)
     if share < HOST_MATTERS * (1 + run.on_cpu) or one_rank_only:
         return
     kernels = len(run.first.work.filter(step=analysis.typical.step))
@@ -202,25 +205,26 @@ def _host_bound(diagnosis: "Diagnosis", sync_gain: float) -> Iterator[Recommenda
     elif regions and not run.on_cpu:
         title, snippet = (
             "Host-bound: use CUDA graphs or a larger batch",
-            'model = torch.compile(model, mode="reduce-overhead")',
+            CUDA_GRAPHS,
         )
     else:
         title, snippet = "Host-bound: compile the model or use a larger batch", "model = torch.compile(model)"
         if run.flavour is Flavour.FSDP2:
-            modules = [name for name in diagnosis.forward_modules if name.rpartition(".")[2].isdigit()]
+            modules = [name for name in findings.forward_modules if name.rpartition(".")[2].isdigit()]
             parent = modules[0].rpartition(".")[0] if modules else "layers"
             snippet = (
                 f"for block in model.get_submodule({parent!r}).children():\n"
                 "    block.compile()  # before fully_shard\n"
-                "# torchtitan: --compile.enable"
+                "# torchtitan 0.4.0: keep the recipe's config.model.local_compile_regions\n"
+                "# torchtitan 0.3.0: --compile.enable"
             )
     if run.first.info.header.with_stack:
         evidence.append("Recording Python stacks slows the host: record again without them before acting.")
-    yield _removal(diagnosis, "host_bound", title, Edit(instant_host=True), LAUNCHING, evidence, snippet)
+    yield _removal(findings, "host_bound", title, Edit(instant_host=True), LAUNCHING, evidence, snippet)
 
 
-def _recompiles(diagnosis: "Diagnosis") -> Iterator[Recommendation]:
-    analysis = diagnosis.analysis
+def _recompiles(findings: Findings) -> Iterator[Recommendation]:
+    analysis = findings.analysis
     compiling = analysis.step_times.filter("compiles")
     if compiling.is_empty():
         return

@@ -1,16 +1,13 @@
 """Recommendations for time that late ranks own."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from tracelens.advice.findings import Findings
 from tracelens.advice.host import PAUSES, RECOMPILES, WORTH_FIXING
 from tracelens.advice.recommendation import Recommendation
 from tracelens.advice.verdict import late_ranks, shared_cost
 from tracelens.analysis.stragglers import Doing, Straggler
 from tracelens.model.units import duration, ranges, ranks
-
-if TYPE_CHECKING:
-    from tracelens.advice.diagnosis import Diagnosis
 
 FIXES: dict[Doing | None, str] = {
     **{pause.doing: pause.snippet for pause in PAUSES},
@@ -20,23 +17,23 @@ FIXES: dict[Doing | None, str] = {
 }
 
 
-def recommend_late_ranks(diagnosis: "Diagnosis") -> Iterator[Recommendation]:
-    run = diagnosis.analysis.run
-    rotates = len({own.steps for own in diagnosis.stragglers if own.rotating}) > 1
+def recommend_late_ranks(findings: Findings) -> Iterator[Recommendation]:
+    run = findings.analysis.run
+    rotates = len({straggler.steps for straggler in findings.stragglers if straggler.rotating}) > 1
     groups: dict[object, list[Straggler]] = {}
-    for own in diagnosis.stragglers:
-        groups.setdefault("rotating" if rotates and own.rotating else own.together, []).append(own)
+    for straggler in findings.stragglers:
+        groups.setdefault("rotating" if rotates and straggler.rotating else straggler.together, []).append(straggler)
     for key, group in groups.items():
         worst, gain = group[0], shared_cost(group)
-        if gain < WORTH_FIXING * diagnosis.analysis.times.span:
+        if gain < WORTH_FIXING * findings.analysis.times.span:
             continue
         named = late_ranks(run, worst)
         who = f"{named[0].upper()}{named[1:]} {'is' if len(worst.together) == 1 else 'are'} late"
         who = "A different rank is late each step" if key == "rotating" else who
         late = run.ranks[worst.rank].collectives.row(worst.first_late, named=True)
-        evidence = [_lateness(own) for own in group[:3]]
+        evidence = [_lateness(straggler) for straggler in group[:3]]
         if len(group) > 3:
-            evidence.append(f"Likewise {ranks(sorted(own.rank for own in group[3:]))}.")
+            evidence.append(f"Likewise {ranks(sorted(straggler.rank for straggler in group[3:]))}.")
         if worst.peer_wait > 2 * worst.cost:
             evidence.append(
                 f"Its peers wait {duration(worst.peer_wait)} a step, but they would not use most of that time: "

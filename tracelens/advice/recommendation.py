@@ -1,7 +1,7 @@
 """One entry of the ranked list."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tracelens.model import units
 from tracelens.whatif import Prediction
@@ -12,6 +12,13 @@ RecommendationKind = Literal[
     "allocator_retry", "recompile",
 ]  # fmt: skip
 Basis = Literal["predicted", "upper bound", "estimated"]
+
+
+class Alternative(NamedTuple):
+    """The nearest that PyTorch's own options come to an exact plan."""
+
+    prediction: Prediction
+    snippet: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,7 @@ class Recommendation:
     fits: bool = True  # within the memory budget
     rank: int | None = None  # a straggler
     prediction: Prediction | None = None
+    alternative: Alternative | None = None
     follows_schedule: bool = False  # its gain comes on top of the schedule recommendation's
     place: tuple[int, int, int] | None = None  # rank, start and end of its evidence on the timeline
 

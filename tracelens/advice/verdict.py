@@ -45,7 +45,7 @@ def late_ranks(run: Run, straggler: Straggler) -> str:
 
 def shared_cost(stragglers: list[Straggler]) -> float:
     """Ranks that are late together have one cost between them."""
-    return sum({own.together: own.cost for own in stragglers}.values())
+    return sum({late.together: late.cost for late in stragglers}.values())
 
 
 def _describe(run: Run, straggler: Straggler) -> str:
@@ -105,16 +105,16 @@ def judge(analysis: Analysis, stragglers: list[Straggler]) -> Verdict:
 
 
 def _late_peers(analysis: Analysis, stragglers: list[Straggler], exposed: str) -> list[str]:
-    times, rotating = analysis.times, [own for own in stragglers if own.rotating]
+    times, rotating = analysis.times, [late for late in stragglers if late.rotating]
     waits = analysis.traffic.group_by(pl.col("kind").is_in(POINT_TO_POINT)).agg(pl.col("peer_wait").sum())
     if waits.sort("peer_wait")["kind"][-1]:
         return [f"{exposed}, mostly the pipeline's bubble: stages waiting for one another."]
     if not stragglers:
         who, fix = "whichever rank is last, with no one rank to blame", ""
-    elif stragglers[0].rotating and len({own.steps for own in rotating}) > 1:
-        doing = {own.doing for own in rotating}
+    elif stragglers[0].rotating and len({late.steps for late in rotating}) > 1:
+        doing = {late.doing for late in rotating}
         why = f" ({doing.pop()})" if len(doing) == 1 and None not in doing else ""
-        who = f"a different rank each step{why}: {ranks(sorted(own.rank for own in rotating))}"
+        who = f"a different rank each step{why}: {ranks(sorted(late.rank for late in rotating))}"
         fix = f"ending those delays gains about {duration(shared_cost(rotating))}"
     else:
         who = _describe(analysis.run, stragglers[0])

@@ -26,6 +26,9 @@ def predict(
     prefetch: Annotated[
         int | None, Option(min=1, metavar="N", help="Gather N buckets ahead; implies --reorder.")
     ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Search a schedule for tracelens' own graph pass, with any buckets given.")
+    ] = False,
     keep_parameters: Annotated[bool, Option("--keep-parameters", help="Do not reshard after forward.")] = False,
     reduce_last_only: Annotated[
         bool, Option("--reduce-last-only", help="Reduce only on the last micro-batch.")
@@ -51,9 +54,12 @@ def predict(
         raise TracelensError("--wrap and --bucket-mb both choose the buckets: give one")
     if prefetch and reorder is False:
         raise TracelensError("--prefetch reorders, so it cannot go with --no-reorder")
-    if plan and (wrap or reduce_last_only or shard_size or on_time or bandwidth_scale != 1):
+    if exact and (prefetch or reorder is False):
+        raise TracelensError("--exact searches the order, so it cannot go with --prefetch or --no-reorder")
+    if plan and (reduce_last_only or shard_size or on_time or bandwidth_scale != 1):
         raise TracelensError(
-            "a plan can hold only --bucket-mb, --reorder, --prefetch, --keep-parameters and --bf16-reduce"
+            "a plan can hold only --bucket-mb, --wrap, --exact, --reorder, --prefetch, "
+            "--keep-parameters and --bf16-reduce"
         )
     from tracelens.report.documents import prediction_document
     from tracelens.report.text import prediction_text
@@ -63,7 +69,7 @@ def predict(
     edit = Edit(
         bucket_mb=bucket_mb,
         wrap=wrap,
-        wrap_memory=max(diagnosis.budget.extra // 2, 1) if wrap == "auto" else Edit.wrap_memory,
+        search=("places" if bucket_mb or wrap else "members") if exact else None,
         reorder=reorder,
         prefetch=prefetch,
         keep_parameters=keep_parameters,
@@ -76,7 +82,7 @@ def predict(
     prediction = diagnosis.predictor.predict(edit)
     warnings = diagnosis.analysis.warnings + ([f"No prediction: {prediction.declined}."] if prediction.declined else [])
     if plan:
-        warnings += save_plan(diagnosis, None if prediction.declined else prediction, plan)
+        warnings += save_plan(diagnosis, prediction, plan)
     warn(warnings)
     if json:
         print_json(prediction_document(diagnosis, prediction), warnings)

@@ -8,6 +8,7 @@ from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_text, warn
 from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
+from tracelens.model.errors import TracelensError
 
 if TYPE_CHECKING:
     from tracelens.advice.diagnosis import Diagnosis
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 def recommend(
     paths: Paths,
     plan: Annotated[Path | None, Option(metavar="FILE", help="Write the recommended schedule as a plan.")] = None,
+    take: Annotated[
+        list[int] | None,
+        Option(min=1, metavar="N", help="Put recommendation N into the plan, in place of the schedule. Repeatable."),
+    ] = None,
     json: Json = False,
     *,
     loading: Loading,
@@ -26,13 +31,15 @@ def recommend(
 
     Example: tracelens recommend traces/iteration_20 --plan plan.json
     """
+    if take and not plan:
+        raise TracelensError("--take chooses what goes into the plan, so it needs --plan FILE")
     from tracelens.report.documents import recommendations_document
     from tracelens.report.text import recommendations_text
 
     diagnosis = loading.diagnose(paths)
     warnings = diagnosis.analysis.warnings
     if plan:
-        warnings += save_plan(diagnosis, diagnosis.schedule, plan)
+        warnings += save_plan(diagnosis, diagnosis.taken(take) if take else diagnosis.schedule, plan)
     warn(warnings)
     if json:
         print_json(recommendations_document(diagnosis), warnings)
@@ -45,9 +52,10 @@ def save_plan(diagnosis: "Diagnosis", prediction: "Prediction | None", path: Pat
     from tracelens.model.plan import write_plan
     from tracelens.model.units import printable
 
-    if prediction is None:
+    reason = diagnosis.why_no_plan(prediction) if prediction else "there is no schedule to apply"
+    if reason or not prediction:
         stale = " The file that is there is from before." if path.exists() else ""
-        return [f"No plan was written to {path}: there is no schedule to apply.{stale}"]
+        return [f"No plan was written to {path}: {reason}.{stale}"]
     traces = [timeline.info.source.path for timeline in diagnosis.analysis.run.ranks.values()]
     write_plan(diagnosis.plan(prediction.edit, prediction), path, traces)
     print(f"Wrote {printable(str(path))}: {prediction.edit.title}.", file=sys.stderr)

@@ -16,6 +16,7 @@ from tracelens.analysis.exposure import TIMES
 from tracelens.analysis.memory import MemoryPeak
 from tracelens.model.units import microseconds
 from tracelens.whatif import Edit, Prediction
+from tracelens.whatif.description import BucketDescription
 
 Document = dict[str, Any]
 
@@ -185,7 +186,7 @@ def _settings(edit: Edit) -> Document:
     return {
         "bucket_mb": edit.bucket_mb,
         "first_buckets_mb": edit.first_buckets_mb,
-        "reorder": bool(edit.reorder or edit.prefetch),
+        "reorder": bool(edit.reorder or edit.prefetch or edit.search),
         "prefetch": edit.prefetch,
     }
 
@@ -205,9 +206,17 @@ def prediction_document(diagnosis: Diagnosis, prediction: Prediction) -> Documen
         "extra_memory_bytes": extra,
         "predicted_peak_bytes": diagnosis.budget.peak_with(extra),
         "declined": prediction.declined,
+        "unexplained_delay_share": prediction.unexplained,
+        "exact": prediction.exact,
+        "schedule": [_bucket_description(bucket) for bucket in prediction.buckets],
         "caveats": prediction.caveats,
         "snippet": "" if prediction.declined else diagnosis.snippet(prediction.edit),
     }
+
+
+def _bucket_description(bucket: BucketDescription) -> Document:
+    fields = ("operation", "phase", "members", "issued", "awaited")
+    return {"payload_bytes": bucket.payload} | {name: getattr(bucket, name) for name in fields}
 
 
 def recommendations_document(diagnosis: Diagnosis) -> Document:
@@ -216,6 +225,7 @@ def recommendations_document(diagnosis: Diagnosis) -> Document:
         "verdict": str(diagnosis.verdict),
         "measured_step_us": microseconds(unchanged.measured),
         "replay_error": unchanged.replay_error,
+        "unexplained_delay_share": unchanged.unexplained,
         "recommendations": [_recommendation(own) for own in diagnosis.recommendations],
         "tuned": diagnosis.tuned,
         "schedule_note": diagnosis.schedule_note,
@@ -240,7 +250,12 @@ def _recommendation(own: Recommendation) -> Document:
         "extra_memory_bytes": own.extra_memory,
         "predicted_peak_bytes": own.predicted_peak,
         "fits": own.fits,
+        "exact": bool(own.prediction and own.prediction.exact),
     }
+    if own.alternative:
+        portable, snippet = own.alternative
+        figures = {"ratio": portable.ratio, "ratio_range": portable.ratio_range, "snippet": snippet}
+        document["alternative"] = _settings(portable.edit) | figures
     if own.rank is not None:
         document["rank"] = own.rank
     if own.prediction and own.basis == "predicted":

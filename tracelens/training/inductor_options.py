@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-import msgspec
-
-from tracelens.model.plan import Plan, plan_fields
+from tracelens.model.plan import Plan
 from tracelens.model.terms import Flavour
 
 SCHEDULER_PASSES = (
@@ -18,13 +16,6 @@ OVERLAP = "aten_distributed_optimizations"
 FOOTPRINT_PER_PAYLOAD = 1.5
 DEFAULT_IN_FLIGHT_GIB = 5
 
-CAP_FUNCTION = """\
-from functools import partial
-
-def bucket_cap(mb, index):  # bound with partial, so that the compile cache sees the size
-    return mb
-"""
-
 
 def bucket_cap(mb: float, index: int) -> float:
     """Bound with `partial`: the compile cache keys a plain function by name, and would serve another size's graph."""
@@ -36,7 +27,7 @@ def needs_bucket_pass(plan: Plan) -> bool:
     return plan.flavour is Flavour.SIMPLE_FSDP and bool(plan.first_buckets_mb or plan.module_groups)
 
 
-def _needs_any_pass(plan: Plan) -> bool:
+def needs_any_pass(plan: Plan) -> bool:
     changes_the_graph = plan.reshard_after_forward is not None or plan.reduce_dtype is not None
     return needs_bucket_pass(plan) or (plan.flavour is Flavour.SIMPLE_FSDP and changes_the_graph)
 
@@ -73,30 +64,3 @@ def _overlap_scheduler_options(plan: Plan, cap: float | None) -> dict[str, Any]:
         if (in_flight_gib := (plan.prefetch + 1) * bucket_gib) > DEFAULT_IN_FLIGHT_GIB:
             options["max_in_flight_gb"] = in_flight_gib
     return {f"{OVERLAP}.{name}": value for name, value in options.items()}
-
-
-def inductor_snippet(plan: Plan) -> str:
-    """Lines to paste in place of `model = torch.compile(model)`. Empty if the plan changes no option."""
-    if _needs_any_pass(plan):
-        fields = msgspec.json.decode(msgspec.json.encode(plan_fields(msgspec.structs.replace(plan, prediction=None))))
-        entries = {name: repr(value) for name, value in fields.items() if value not in (None, [])}
-        return f"import tracelens\n\n{_compile_call(entries, 'tracelens.compile_options({', '})')}"
-    options = inductor_options(plan)
-    if not options:
-        return ""
-    entries = {name: _source(value) for name, value in options.items()}
-    call = _compile_call(entries, "{", "}")
-    return f"{CAP_FUNCTION}\n{call}" if any(isinstance(value, partial) for value in options.values()) else call
-
-
-def _compile_call(entries: dict[str, str], opening: str, closing: str) -> str:
-    lines = "".join(f'    "{name}": {source},\n' for name, source in entries.items())
-    return f"model = torch.compile(model, options={opening}\n{lines}{closing})"
-
-
-def _source(value: object) -> str:
-    if isinstance(value, partial):
-        return f"partial(bucket_cap, {value.args[0]!r})"
-    if isinstance(value, list):
-        return "[\n" + "".join(f"        {_source(item)},\n" for item in value) + "    ]"
-    return f'"{value}"' if isinstance(value, str) else repr(value)

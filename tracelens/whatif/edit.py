@@ -1,6 +1,6 @@
 """A change whose effect on step time can be predicted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tracelens.model.terms import Activity
@@ -15,7 +15,10 @@ class Edit:
     bucket_mb: float | None = None  # MiB of unsharded bytes; DDP's bucket cap too
     first_buckets_mb: tuple[float, ...] = ()  # caps of each phase's first buckets
     wrap: Wrap | None = None  # one bucket a block, or SimpleFSDP's greedy auto-wrapping
-    wrap_memory: int = 2**30  # bytes that one auto-wrapped bucket may hold
+    # The places of the buckets above are searched, or their members too. Then `bucket_mb` and `reorder` only
+    # describe the nearest that PyTorch's options come.
+    search: Literal["places", "members"] | None = None
+    memory_budget: int | None = None  # bytes by which a search may raise the peak, if not the run's own budget
     reorder: bool | None = None  # None keeps what the run does
     prefetch: int | None = None  # buckets gathered ahead of the one in use
     keep_parameters: bool = False  # no resharding after forward
@@ -29,20 +32,51 @@ class Edit:
 
     @property
     def rebuckets(self) -> bool:
-        return self.bucket_mb is not None or self.wrap is not None
+        return self.bucket_mb is not None or self.wrap is not None or self.search == "members"
 
     @property
     def reschedules(self) -> bool:
-        return self.rebuckets or self.reorder is not None or self.prefetch is not None
+        return self.rebuckets or self.reorder is not None or self.prefetch is not None or self.search is not None
+
+    @property
+    def schedule_only(self) -> "Edit":
+        fields = ("bucket_mb", "first_buckets_mb", "wrap", "search", "memory_budget", "reorder", "prefetch")
+        return Edit(**{name: getattr(self, name) for name in fields})
+
+    @property
+    def fits_a_plan(self) -> bool:
+        return self == replace(self.schedule_only, keep_parameters=self.keep_parameters, bf16_reduce=self.bf16_reduce)
+
+    def merged(self, other: "Edit") -> "Edit":
+        """Both changes at once."""
+        return replace(self, **{name: value for name, value in vars(other).items() if value != getattr(Edit, name)})
+
+    @property
+    def flags(self) -> str:
+        """Of `tracelens predict`, for the settings that a plan can hold."""
+        flags = (
+            (self.bucket_mb and self.search != "members", f"--bucket-mb {self.bucket_mb or 0:g}"),
+            (self.wrap, f"--wrap {self.wrap}"),
+            (self.search, "--exact"),
+            (self.reorder and not (self.search or self.prefetch), "--reorder"),
+            (self.reorder is False, "--no-reorder"),
+            (self.prefetch, f"--prefetch {self.prefetch}"),
+            (self.keep_parameters, "--keep-parameters"),
+            (self.bf16_reduce, "--bf16-reduce"),
+        )
+        return " ".join(flag for applies, flag in flags if applies)
 
     @property
     def title(self) -> str:
         growing = " after " + ", ".join(f"{cap:g}" for cap in self.first_buckets_mb) if self.first_buckets_mb else ""
+        searched = self.search == "members"
         parts = (
-            (self.bucket_mb is not None, f"bucket at {self.bucket_mb or 0:g} MiB{growing}"),
+            (searched, "impose a searched schedule"),
+            (self.bucket_mb is not None and not searched, f"bucket at {self.bucket_mb or 0:g} MiB{growing}"),
             (self.wrap == "module", "one bucket a block"),
             (self.wrap == "auto", "greedy auto-wrapping"),
-            (self.reorder and self.prefetch is None, "reorder"),
+            (self.search == "places", "impose a searched order"),
+            (self.reorder and self.prefetch is None and not self.search, "reorder"),
             (self.reorder is False, "no reordering"),
             (self.prefetch is not None, f"prefetch {self.prefetch}"),
             (self.keep_parameters, "keep parameters after forward"),

@@ -1,64 +1,73 @@
-"""Which members share a bucket."""
+"""Which members share a bucket. Members are positions in a region's list for one operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from tracelens.model.units import MIB
-from tracelens.whatif.edit import Edit, Inapplicable
-from tracelens.whatif.members import Member
-from tracelens.whatif.program import Program
+from tracelens.model.schedule import Operation
+from tracelens.whatif.edit import Inapplicable
+from tracelens.whatif.placement import Load, in_order, load_of
+from tracelens.whatif.regions import Region, Slot
 
-Bucket = list[Member]
+Buckets = list[list[int]]
+# Given the buckets so far, the bytes in the last of them and the next member: whether that member opens a new one.
+Closes = Callable[[Buckets, int, int], bool]
 LONGEST_BLOCK = 64  # tensors
 
 
-def size_of(bucket: Bucket) -> int:
-    return sum(member.size for member in bucket)
+def lanes(slots: Sequence[Slot]) -> Buckets:
+    """The members that could share one collective."""
+    by_lane: dict[object, list[int]] = {}
+    for member, slot in enumerate(slots):
+        source = slot.source
+        by_lane.setdefault((source.group, source.kind, source.dtype, source.phase, source.micro_batch), []).append(
+            member
+        )
+    return list(by_lane.values())
 
 
-def as_measured(members: list[Member]) -> list[Bucket]:
-    return _split(members, lambda buckets, size, member: member.source is not buckets[-1][-1].source)
-
-
-def _split(members: list[Member], closes: Callable[[list[Bucket], int, Member], bool]) -> list[Bucket]:
-    buckets, size = [[members[0]]], members[0].size
-    for member in members[1:]:
-        if member.source.dtype != buckets[-1][-1].source.dtype or closes(buckets, size, member):
+def split_lane(slots: Sequence[Slot], lane: Sequence[int], closes: Closes) -> Buckets:
+    buckets, size = [[lane[0]]], slots[lane[0]].size
+    for member in lane[1:]:
+        if closes(buckets, size, member):
             buckets.append([])
             size = 0
         buckets[-1].append(member)
-        size += member.size
+        size += slots[member].size
     return buckets
 
 
-def _cap(edit: Edit, index: int) -> float:
-    caps = edit.first_buckets_mb
-    return MIB * (caps[index] if index < len(caps) else edit.bucket_mb or 0)
+def split(slots: Sequence[Slot], closes: Closes) -> Buckets:
+    return [bucket for lane in lanes(slots) for bucket in split_lane(slots, lane, closes)]
 
 
-def like_inductor(members: list[Member], edit: Edit) -> list[Bucket]:
-    """A bucket closes when the next member would take it over its cap."""
-    return _split(members, lambda buckets, size, member: size + member.size > _cap(edit, len(buckets) - 1))
+def loads(region: Region, operation: Operation, buckets: Buckets, with_replicas: bool = True) -> list[Load]:
+    return in_order(operation, (load_of(region, operation, bucket, with_replicas) for bucket in buckets))
 
 
-def like_ddp(members: list[Member], edit: Edit) -> list[Bucket]:
-    """A bucket closes once it has reached its cap."""
-    return _split(members, lambda buckets, size, member: size >= _cap(edit, len(buckets) - 1))
+def as_recorded(slots: Sequence[Slot]) -> Buckets:
+    by_source: dict[object, list[int]] = {}
+    for member, slot in enumerate(slots):
+        by_source.setdefault(slot.source, []).append(member)
+    return list(by_source.values())
 
 
-def by_module(members: list[Member], groups: list[tuple[str, ...]]) -> list[Bucket]:
-    group_of = {name: index for index, group in enumerate(groups) for name in group}
-
-    def closes(buckets: list[Bucket], size: int, member: Member) -> bool:
-        own, previous = member.source.module or "", buckets[-1][-1].source.module or ""
-        return own == previous or group_of.get(own, own) != group_of.get(previous, previous)
-
-    return _split(members, closes)
+def up_to(slots: Sequence[Slot], cap: Callable[[int], float]) -> Buckets:
+    """A bucket closes when the next member would take it over its cap, which goes by the bucket's number."""
+    return split(slots, lambda buckets, size, member: size + slots[member].size > cap(len(buckets) - 1))
 
 
-def by_block(members: list[Member]) -> list[Bucket]:
+def by_block(slots: Sequence[Slot]) -> Buckets:
     """One bucket for each repeat of the pattern of sizes, one for what comes before and one for what follows."""
-    sizes = [member.size for member in members]
+    buckets = []
+    for lane in lanes(slots):
+        cuts = _block_cuts([slots[member].size for member in lane])
+        if cuts is None and len(lane) > len(slots) / 2 > 1:
+            raise Inapplicable("the sizes of the tensors show no repeating block")
+        buckets += [lane[low:high] for low, high in pairwise(cuts or (0, len(lane)))]
+    return buckets
+
+
+def _block_cuts(sizes: list[int]) -> list[int] | None:
     best = (0, 0, 0)  # tensors covered, start, period
     for period in range(2, min(len(sizes) // 2, LONGEST_BLOCK) + 1):
         start = 0
@@ -70,36 +79,34 @@ def by_block(members: list[Member]) -> list[Bucket]:
                 start = index + 1
     covered, start, period = best
     if covered < len(sizes) / 2:
-        raise Inapplicable("the trace names no modules, and its tensor sizes show no repeating block")
+        return None
     inner = range(start, start + covered + 1, period)
     crumb = sum(sizes[start : start + period]) / 100  # a norm weight at either end is no block of its own
-    cuts = [0, *(cut for cut in inner if min(sum(sizes[:cut]), sum(sizes[cut:])) > crumb), len(sizes)]
-    return [members[low:high] for low, high in pairwise(cuts)]
+    return [0, *(cut for cut in inner if min(sum(sizes[:cut]), sum(sizes[cut:])) > crumb), len(sizes)]
 
 
-def auto_wrap(
-    program: Program, members: list[Member], gather: Callable[[int], float], reduce: Callable[[int], float], limit: int
-) -> list[Bucket]:
-    """SimpleFSDP's rule: a bucket grows while the compute of the one before can hide it, and it fits in memory.
+def auto_wrap(region: Region, time: Callable[[Slot, int], float], limit: int) -> tuple[Buckets, Buckets]:
+    """SimpleFSDP's rule: a bucket of gathers grows while the compute of the one before can hide it and the reduction
+    beside it, and it fits in memory. The reductions close where the gathers do."""
+    gathers, reductions = region.slots["gather"], region.slots["reduction"]
+    uses, readies = region.stations["gather"], region.stations["reduction"]
+    reduced = [0] * (len(region.places) + 1)  # bytes ready before each station
+    for slot, station in zip(reductions, readies, strict=True):
+        reduced[station + 1] = slot.size
+    for station in range(len(region.places)):
+        reduced[station + 1] += reduced[station]
 
-    `reduce` is the time of the reduce-scatter that shares that compute: 0 in the forward pass.
-    """
-
-    def closes(buckets: list[Bucket], size: int, member: Member) -> bool:
+    def closes(buckets: Buckets, size: int, member: int) -> bool:
         if len(buckets) == 1:
             return True  # no compute comes before the first
-        before, opened = buckets[-2], buckets[-1][0]
-        cover = program.elapsed[opened.point.position] - program.elapsed[before[0].point.position]
-        return bool(gather(size + member.size) + reduce(size_of(before)) > cover) or size + member.size > limit
+        since, until, grown = uses[buckets[-2][0]], uses[buckets[-1][0]], size + gathers[member].size
+        beside = time(reductions[0], scattered) if (scattered := reduced[until] - reduced[since]) > 0 else 0
+        return time(gathers[member], grown) + beside > region.times[until] - region.times[since] or grown > limit
 
-    return _split(members, closes)
-
-
-def following(members: list[Member], gathers: list[Bucket]) -> list[Bucket]:
-    """Reductions that close where the gathers' buckets change."""
-    openings = [bucket[0].point for bucket in gathers[1:]]
-
-    def closes(buckets: list[Bucket], size: int, member: Member) -> bool:
-        return any(buckets[-1][-1].point < opening <= member.point for opening in openings)
-
-    return _split(members, closes)
+    wrapped = split(gathers, closes)
+    if not wrapped:
+        return [], as_recorded(reductions)
+    openings = [uses[bucket[0]] for bucket in wrapped]
+    return wrapped, split(
+        reductions, lambda buckets, _, member: any(readies[buckets[-1][-1]] < at < readies[member] for at in openings)
+    )

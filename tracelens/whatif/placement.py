@@ -1,105 +1,137 @@
-"""Where a phase's collectives are issued and awaited, under each scheduler."""
+"""Where buckets are issued and awaited. A station is a position in a region's `places`."""
 
-from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
-from tracelens.model.terms import Kind, Phase
-from tracelens.model.units import GIB
-from tracelens.whatif.members import anchor
-from tracelens.whatif.program import Point, Program, Transfer
+import msgspec
 
-STEP = 1e-6  # keeps transfers that share a point in order
-OVERLAP_ALLOWANCE = GIB  # that Inductor's overlap scheduler may add to the peak
-FIRST_HOIST = 2 / 3  # of a backward graph's gathered bytes, as in the example trainer's recordings
-PEAK_AT = 0.1  # of its reduced bytes, likewise
+from tracelens.model.schedule import Action, Bucket, GraphSchedule, Operation
+from tracelens.whatif.regions import Region
 
 
-def _issue_at(transfer: Transfer, point: Point, order: int) -> None:
-    transfer.issue, transfer.launched = point.shifted(-0.5 + order * STEP), point.host
+@dataclass(slots=True, eq=False)
+class Load:
+    """A bucket, as placement sees it."""
+
+    operation: Operation
+    members: tuple[int, ...]
+    size: int
+    first: int  # the station of its first member
+    last: int
+    then: "Load | None" = None  # HSDP's second collective for the same gradients
 
 
-def in_place(transfers: list[Transfer]) -> None:
-    """Each collective is awaited as soon as it is issued."""
-    for order, own in enumerate(transfers):
-        point = anchor(own)
-        own.issue, own.launched, own.wait = (
-            point.shifted(2 * order * STEP),
-            point.host,
-            point.shifted((2 * order + 1) * STEP),
-        )
+class Reach(NamedTuple):
+    """How far a gather runs ahead of its use, or a reduction's wait behind its issue."""
+
+    buckets: int  # at least this many
+    between: float = -1  # and further, while the buckets in between hold no more bytes than this
 
 
-def prefetched(gathers: list[Transfer], start: Point, depth: int | None) -> None:
-    """Gather j is issued just before the wait for gather j - depth. With no depth, memory is the limit."""
-    through = [0, *accumulate(own.payload or 0 for own in gathers)]
-    trigger = 0
-    for index, own in enumerate(gathers):
-        if depth is not None:
-            trigger = max(index - depth, 0)
-        while depth is None and trigger < index - 1 and through[index + 1] - through[trigger + 1] > OVERLAP_ALLOWANCE:
-            trigger += 1
-        _issue_at(own, min(start, anchor(own)) if index == 0 else anchor(gathers[trigger]), index)
+IN_PLACE, ONE_BUCKET, WHOLE_REGION = Reach(0), Reach(1), Reach(1, inf)
 
 
-def hoisted(gathers: list[Transfer], start: Point) -> None:
-    """Inductor's scheduler passes issue a graph's gathers at its start.
+class Step(NamedTuple):
+    """Steps sort in the order of execution: at one station, issues come before waits, so that the link stays busy."""
 
-    In backward the first pass runs out of its memory allowance, and the second puts the rest in front.
-    """
-    order = list(gathers)
-    if gathers[0].phase is Phase.BACKWARD:
-        through = list(accumulate(own.payload or 0 for own in gathers))
-        fitted = 1 + min(range(len(through)), key=lambda index: abs(through[index] - FIRST_HOIST * through[-1]))
-        order = order[fitted:] + order[:fitted]
-    point = min(start, anchor(gathers[0]))
-    for index, own in enumerate(order):
-        _issue_at(own, point, index)
+    station: int
+    turn: int
+    number: int
+    is_wait: bool
+    load: Load
 
 
-def sunk(reductions: list[Transfer], end: Point, depth: int | None, before_next: bool = False) -> None:
-    """The wait for reduction k comes with the issue of k + depth. With no depth, memory is the limit."""
-    through = [0, *accumulate(own.payload or 0 for own in reductions)]
-    later = 0
-    for index, own in enumerate(reductions):
-        own.issue = own.issue.shifted(index * STEP)
-        own.launched = own.issue.host
-    for index, own in enumerate(reductions):
-        later = max(later, index + (depth or 1))
-        while depth is None and later < len(reductions) and through[later + 1] - through[index] <= OVERLAP_ALLOWANCE:
-            later += 1
-        if later < len(reductions):
-            own.wait = reductions[later].issue.shifted(-STEP / 2 if before_next else STEP / 2)
-        else:
-            own.wait = max(end, reductions[-1].issue).shifted(0.5 + index * STEP)
+def load_of(region: Region, operation: Operation, members: Sequence[int], with_replicas: bool = True) -> Load:
+    """For gradients under HSDP, it is the first of their two collectives."""
+    slots, stations = region.slots[operation], [region.stations[operation][member] for member in members]
+    load = Load(operation, tuple(members), sum(slots[member].size for member in members), min(stations), max(stations))
+    replicas = tuple(replica for member in members if (replica := slots[member].replica) is not None)
+    if not (replicas and with_replicas):
+        return load
+    size = sum(region.slots["replica_reduction"][replica].size for replica in replicas)
+    partner = Load("replica_reduction", replicas, size, load.first, load.last)
+    first, second = (partner, load) if region.replicas_first else (load, partner)
+    first.then = second
+    return first
 
 
-def pinned_at_peak(reductions: list[Transfer]) -> None:
-    """Inductor's passes seldom sink a wait past the memory peak, which comes early in backward."""
-    through = list(accumulate(own.payload or 0 for own in reductions))
-    pinned = reductions[bisect_left(through, PEAK_AT * through[-1])]
-    pinned.wait = pinned.issue.shifted(STEP / 4)
+def in_order(operation: Operation, loads: Iterable[Load]) -> list[Load]:
+    return sorted(loads, key=attrgetter("first" if operation == "gather" else "last"))
 
 
-def is_reordered(program: Program) -> bool:
-    """Whether most parameter bytes move while there is compute between their issue and their wait."""
-    moved = hidden = 0.0
-    for own in program.transfers:
-        if own.carries_parameters and own.wait and own.kind is not Kind.ALL_REDUCE:
-            cover = program.elapsed[own.wait.position] - program.elapsed[own.issue.position]
-            overheads = program.runs[own.issue.position : own.wait.position]
-            cover -= overheads[program.owners[own.issue.position : own.wait.position] >= 0].sum()
-            moved += own.payload or 0
-            hidden += (own.payload or 0) * (cover > 0.25 * own.duration)
-    return hidden > 0.3 * moved
+def _furthest(loads: Sequence[Load], reach: Reach) -> list[int]:
+    """For each load, the index of the earliest that lies within reach before it. Below 0 is the region's edge."""
+    through = [0, *accumulate(load.size for load in loads)]
+    indices, earliest = [], -1
+    for index in range(len(loads)):
+        while earliest < index and through[index] - through[earliest + 1] > reach.between:
+            earliest += 1
+        indices.append(min(earliest, index - reach.buckets))
+    return indices
 
 
-def peak_in_flight(program: Program) -> int:
-    """The most bytes of gathered parameters and unreduced gradients that exist at once."""
-    changes: list[tuple[Point, int]] = []
-    for own in program.transfers:
-        if own.carries_parameters and own.wait and own.kind is not Kind.ALL_REDUCE:
-            size = own.payload or 0
-            changes += [(own.issue, size), (max(own.last_use or own.wait, own.wait), -size)]
-    # While a bucket is copied in or out, its members exist beside it.
-    copy = max((own.payload or 0 for own in program.transfers if own.carries_parameters and own.packed), default=0)
-    return max(accumulate(size for _, size in sorted(changes)), default=0) + copy * bool(changes)
+def issue_stations(gathers: Sequence[Load], reach: Reach) -> list[int]:
+    if reach == IN_PLACE:
+        return [load.first for load in gathers]
+    return [gathers[index].first if index > 0 else 0 for index in _furthest(gathers, reach)]
+
+
+def wait_stations(reductions: Sequence[Load], reach: Reach, end: int) -> list[int]:
+    backwards = reductions[::-1]
+    return [backwards[index].last if index >= 0 else end for index in _furthest(backwards, reach)][::-1]
+
+
+def gather_steps(gathers: Sequence[Load], issues: Sequence[int]) -> list[Step]:
+    steps = [
+        Step(station, 0, number, False, load)
+        for number, (load, station) in enumerate(zip(gathers, issues, strict=True))
+    ]
+    return steps + [Step(load.first, 2, number, True, load) for number, load in enumerate(gathers)]
+
+
+def reduction_steps(reductions: Sequence[Load], waits: Sequence[int], handovers: Sequence[int] | None) -> list[Step]:
+    """At its handover a load is awaited and its second collective issued. Only HSDP has any."""
+    steps = []
+    for number, (load, wait) in enumerate(zip(reductions, waits, strict=True)):
+        steps.append(Step(load.last, 1, 2 * number, False, load))
+        if load.then is None or handovers is None:
+            steps.append(Step(wait, 3, 2 * number, True, load))
+            continue
+        handover = handovers[number]
+        steps += [Step(handover, 3, 2 * number, True, load), Step(handover, 3, 2 * number + 1, False, load.then)]
+        steps.append(Step(max(wait, handover), 4, number, True, load.then))
+    return steps
+
+
+class Reaches(NamedTuple):
+    ahead: Reach  # of gathers
+    behind: Reach  # of reductions
+    handover: Reach  # of the first of HSDP's two collectives
+
+
+def place(region: Region, gathers: Sequence[Load], reductions: Sequence[Load], reaches: Reaches) -> list[Step]:
+    end = len(region.places) - 1
+    waits, handovers = wait_stations(reductions, reaches.behind, end), None
+    if region.slots["replica_reduction"]:
+        handovers = wait_stations(reductions, reaches.handover, end)
+        if reaches.behind != IN_PLACE:  # the second collective gets a bucket's compute to hide behind, too
+            waits = list(map(max, waits, [*handovers[1:], end]))
+    issues = issue_stations(gathers, reaches.ahead)
+    return sorted(gather_steps(gathers, issues) + reduction_steps(reductions, waits, handovers))
+
+
+def as_schedule(region: Region, steps: Iterable[Step]) -> GraphSchedule:
+    ordered = sorted(steps)
+    numbers = {load: number for number, load in enumerate(step.load for step in ordered if not step.is_wait)}
+    return msgspec.structs.replace(
+        region.listing,
+        buckets=tuple(Bucket(load.operation, load.members) for load in numbers),
+        actions=tuple(
+            Action("wait" if step.is_wait else "issue", numbers[step.load], region.places[step.station])
+            for step in ordered
+        ),
+    )

@@ -1,114 +1,211 @@
-"""The best bucket size and prefetch depth within a memory budget."""
+"""The search for one region's schedule: which members share a bucket, and how far each runs ahead or behind."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import NamedTuple
 
-from tracelens.model.terms import Flavour
-from tracelens.model.units import MIB
-from tracelens.whatif.edit import Edit, Inapplicable
-from tracelens.whatif.predictor import Prediction, Predictor
-from tracelens.whatif.schedule import WRAPPED
+from tracelens.model.schedule import GraphSchedule, Operation
+from tracelens.whatif import packing
+from tracelens.whatif.costs import Costs
+from tracelens.whatif.estimator import Estimator
+from tracelens.whatif.layout import Site
+from tracelens.whatif.placement import (
+    IN_PLACE,
+    ONE_BUCKET,
+    WHOLE_REGION,
+    Load,
+    Reach,
+    Reaches,
+    Step,
+    as_schedule,
+    in_order,
+    load_of,
+    place,
+)
 
-ROUND_CAPS = [mantissa * 2.0**power for power in range(-4, 14) for mantissa in (1, 1.5)]
-MOST_CAPS = 12
-PLATEAU = 0.015  # schedules this close to the best are as good
-WORTH_COMPLEXITY = 0.02  # what growing buckets must gain over one cap
-DEPTHS = (1, 2, 4)
+MOVED: tuple[Operation, ...] = ("gather", "reduction")
+CAP_COUNT = 12
+HALVINGS = 8  # of a region's bytes, for the shortest reach beyond one bucket
+CRUMB = 1 / 32  # of the mean member: a norm's weight or a bias
+# Shares of the region's time. A smaller gain is within the model's error, and not worth a change or more memory.
+WORTH_A_CUT, WORTH_MEMORY = 0.001, 0.004
+EFFORT, EFFORT_PER_MEMBER = 25_000, 30  # buckets that the refinement may cost, in all
+
+
+class _Lane(NamedTuple):
+    """Members that are cut into consecutive buckets."""
+
+    operation: Operation
+    members: tuple[int, ...]
+
+
+Cuts = dict[_Lane, tuple[int, ...]]  # where each lane's buckets begin, and where the last ends
 
 
 @dataclass(frozen=True)
-class Candidate:
-    edit: Edit
-    ratio: float  # from one rank and one step
-    extra_memory: int
-    fits: bool
+class _Trial:
+    cuts: Cuts
+    reaches: Reaches
+    steps: list[Step]
+    time: float
+    excess: float = 0.0  # bytes over the budget
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.excess, self.time
 
 
-@dataclass(frozen=True)
-class Search:
-    best: Prediction | None  # None if nothing could be simulated, or nothing fits
-    candidates: tuple[Candidate, ...]
-    over_budget: Prediction | None  # a clearly better schedule that does not fit
-    auto_wrap: Prediction | None
-    lower_bound: float | None  # ns a step that no schedule can beat
-    declined: str | None = None
+class RegionSearch:
+    def __init__(self, twins: Sequence[Site], costs: Costs, budget: float) -> None:
+        self._estimator = Estimator(twins, costs, replace(costs, outlook="worst"), budget)
+        region = self._region = twins[0].region
+        self._sizes = [slot.size for operation in MOVED for slot in region.slots[operation]]
+        further = [Reach(1, sum(self._sizes) / 2**halvings) for halvings in range(HALVINGS, 0, -1)]
+        self._ladder = [IN_PLACE, ONE_BUCKET, *further, WHOLE_REGION]
+        self._loads: dict[tuple[Operation, tuple[int, ...]], Load] = {}
+
+    def with_buckets(self, gathers: packing.Buckets, reductions: packing.Buckets) -> GraphSchedule:
+        """The best places for these buckets."""
+        pairs = zip(MOVED, (gathers, reductions), strict=True)
+        cuts: Cuts = {_Lane(name, tuple(bucket)): (0, len(bucket)) for name, buckets in pairs for bucket in buckets}
+        return as_schedule(self._region, self._shortest_reach(self._best_reach(self._furthest_reach(cuts))).steps)
+
+    def best(self) -> GraphSchedule:
+        """Start from the best uniform cap, and keep only what clearly improves on it."""
+        starts = [self._best_caps(lanes) for lanes in self._lane_choices()]
+        trial = self._best_reach(self._refined(self._best_reach(min(starts, key=lambda start: start.rank))))
+        return as_schedule(self._region, self._shortest_reach(trial).steps)
+
+    def _lane_choices(self) -> Iterator[list[_Lane]]:
+        """In the graph's order; or with the crumbs apart, so that they neither go alone nor get a matrix copied."""
+        slots, crumb = self._region.slots, CRUMB * sum(self._sizes) / len(self._sizes)
+        lanes = [_Lane(name, tuple(lane)) for name in MOVED for lane in packing.lanes(slots[name])]
+        yield lanes
+        apart = [
+            _Lane(name, chosen)
+            for name, members in lanes
+            for small in (True, False)
+            if (chosen := tuple(member for member in members if (slots[name][member].size <= crumb) == small))
+        ]
+        if len(apart) > len(lanes):
+            yield apart
+
+    def _best_caps(self, lanes: list[_Lane]) -> _Trial:
+        low = max(sorted(self._sizes)[len(self._sizes) // 2] / 2, sum(self._sizes) / 1024)
+        caps = [low * (sum(self._sizes) / low) ** (number / (CAP_COUNT - 1)) for number in range(CAP_COUNT)]
+        cuttings = [{lane: self._cut(lane, cap) for lane in lanes} for cap in (0, *caps)]
+        best = min(map(self._furthest_reach, _distinct(cuttings)), key=lambda trial: trial.rank)
+        for operation in MOVED if all(self._region.slots[name] for name in MOVED) else ():
+            mixed = (best.cuts | {k: v for k, v in cuts.items() if k.operation == operation} for cuts in cuttings)
+            best = min(map(self._furthest_reach, _distinct(mixed)), key=lambda trial: trial.rank)
+        return best
+
+    def _cut(self, lane: _Lane, cap: float) -> tuple[int, ...]:
+        slots, cuts = self._region.slots[lane.operation], [0]
+        for bucket in packing.split_lane(slots, lane.members, lambda _, size, member: size + slots[member].size > cap):
+            cuts.append(cuts[-1] + len(bucket))
+        return tuple(cuts)
+
+    def _ordered_loads(self, cuts: Cuts) -> list[list[Load]]:
+        loads: dict[Operation, list[Load]] = {operation: [] for operation in MOVED}
+        for (operation, members), edges in cuts.items():
+            for number in range(len(edges) - 1):
+                key = operation, members[edges[number] : edges[number + 1]]
+                loads[operation].append(
+                    self._loads.get(key) or self._loads.setdefault(key, load_of(self._region, *key))
+                )
+        return [in_order(operation, loads[operation]) for operation in MOVED]
+
+    def _timed(self, cuts: Cuts, reaches: Reaches) -> _Trial:
+        gathers, reductions = self._ordered_loads(cuts)
+        steps = place(self._region, gathers, reductions, reaches)
+        return _Trial(cuts, reaches, steps, self._estimator.time(steps))
+
+    def _weighed(self, trial: _Trial) -> _Trial:
+        return replace(trial, excess=self._estimator.excess_memory(trial.steps))
+
+    def _furthest_reach(self, cuts: Cuts) -> _Trial:
+        """More reach costs memory and never time, so the furthest that fits is found by bisection."""
+        gathers, reductions = self._ordered_loads(cuts)
+        low, high = 0, len(self._ladder) - 1
+        rung = high
+        while low < high:
+            steps = place(self._region, gathers, reductions, self._evenly(rung))
+            low, high = (low, rung - 1) if self._estimator.excess_memory(steps) else (rung, high)
+            rung = (low + high + 1) // 2
+        trial = self._timed(cuts, self._evenly(low))
+        return trial if low else self._weighed(trial)
+
+    def _evenly(self, rung: int) -> Reaches:
+        return Reaches(self._ladder[rung], self._ladder[rung], self._ladder[min(rung, 1)])
+
+    def _variations(self, trial: _Trial, field: str) -> Iterator[_Trial]:
+        """From the shortest reach to the furthest."""
+        return (self._timed(trial.cuts, trial.reaches._replace(**{field: reach})) for reach in self._ladder)
+
+    @property
+    def _fields(self) -> list[str]:
+        used = (self._region.slots[name] for name in ("gather", "reduction", "replica_reduction"))
+        return [field for field, slots in zip(Reaches._fields, used, strict=True) if slots]
+
+    def _best_reach(self, best: _Trial) -> _Trial:
+        for field in self._fields:
+            for trial in self._variations(best, field):
+                if trial.time < best.time and (trial := self._weighed(trial)).rank < best.rank:
+                    best = trial
+        return best
+
+    def _shortest_reach(self, best: _Trial) -> _Trial:
+        """One rung further than the model needs, where that fits: real timings scatter."""
+        limit = best.time * (1 + WORTH_MEMORY)
+        for field in self._fields:
+            enough = next(trial for trial in self._variations(best, field) if trial.time <= limit)
+            rung = min(*(self._ladder.index(getattr(t.reaches, field)) + (t is enough) for t in (enough, best)))
+            trial = self._weighed(self._timed(best.cuts, best.reaches._replace(**{field: self._ladder[rung]})))
+            best = trial if trial.time <= limit and trial.excess <= best.excess else best
+        return best
+
+    def _refined(self, best: _Trial) -> _Trial:
+        """Move single cuts, from the region's edges inwards: the first gather and the last reduction cannot hide."""
+        effort, improved = EFFORT + EFFORT_PER_MEMBER * len(self._sizes), True
+        while improved:
+            improved = False
+            for depth in range(max(map(len, best.cuts.values()))):
+                for lane in best.cuts:
+                    moves = list(_moves(best.cuts[lane], depth, from_end=lane.operation != "gather"))
+                    if (effort := effort - len(moves) * len(best.steps) // 2) < 0:
+                        return best
+                    if better := self._best_move(best, lane, moves):
+                        best, improved = better, True
+        return best
+
+    def _best_move(self, best: _Trial, lane: _Lane, moves: list[tuple[int, ...]]) -> _Trial | None:
+        def price(trial: _Trial) -> float:
+            """One collective fewer is taken unless it costs time."""
+            return trial.time * (1 + WORTH_A_CUT * (len(trial.steps) >= len(best.steps)))
+
+        trials = sorted((self._timed(best.cuts | {lane: edges}, best.reaches) for edges in moves), key=price)
+        weighed = (self._weighed(trial) for trial in trials if price(trial) < best.time)
+        return next((trial for trial in weighed if trial.excess <= best.excess), None)
 
 
-def bucket_caps(predictor: Predictor) -> list[float]:
-    """Round sizes in MiB, from about one matrix a bucket to one bucket a phase."""
-    phases = predictor.scheduler().phase_sizes
-    if not phases:
-        return []
-    sizes = sorted(size for phase in phases for size in phase)
-    total = max(map(sum, phases))
-    lowest = max(sizes[len(sizes) // 2], total / 512)
-    highest = 1.5 * total
-    if predictor.analysis.run.flavour in WRAPPED:
-        # Whole blocks, and never all in one group, which would not be sharded while it computes.
-        block = max(phases[0], key=phases[0].count)
-        most = max(phases[0].count(block) // 2, 1)
-        return [float(f"{1.06 * blocks * block / MIB:.2g}") for blocks in (1, 2, 3, 4, 6, 8) if blocks <= most]
-    caps = [cap for cap in ROUND_CAPS if lowest <= cap * MIB <= highest] or [ROUND_CAPS[0]]
-    return caps if len(caps) <= MOST_CAPS else caps[::-2][::-1]
+def _moves(edges: tuple[int, ...], depth: int, from_end: bool) -> Iterator[tuple[int, ...]]:
+    """Changes to the bucket at this depth: split it, merge it with the next, or move the cut between them."""
+    if from_end:
+        total = edges[-1]
+        for moved in _moves(tuple(total - edge for edge in reversed(edges)), depth, False):
+            yield tuple(total - edge for edge in reversed(moved))
+        return
+    if depth + 1 >= len(edges):
+        return
+    before, (low, high), after = edges[:depth], edges[depth : depth + 2], edges[depth + 2 :]
+    for cut in {low + 1, low + (high - low) // 4, (low + high) // 2} - {low, high}:
+        yield *before, low, cut, high, *after
+    if after:
+        yield *before, low, *after
+        for cut in {high - 1, high + 1, (low + high) // 2, (high + after[0]) // 2} - {low, high, after[0]}:
+            yield *before, low, cut, *after
 
 
-def search(predictor: Predictor, budget: int) -> Search:
-    """`budget` is the bytes by which memory may grow."""
-    run = predictor.analysis.run
-    if predictor.unchanged.declined:
-        return Search(None, (), None, None, None, predictor.unchanged.declined)
-    tried: dict[Edit, Candidate] = {}
-
-    def attempt(edit: Edit) -> Candidate:
-        if edit not in tried:
-            ratio, memory = predictor.quick_ratio(edit)
-            tried[edit] = Candidate(edit, ratio, memory, memory <= budget)
-        return tried[edit]
-
-    def fitting(edit: Edit) -> Candidate:
-        """On GPUs a shallower prefetch can bring a schedule within the budget."""
-        found = attempt(edit)
-        for depth in DEPTHS[::-1] if compiled and not run.on_cpu else ():
-            found = found if found.fits else attempt(replace(edit, prefetch=depth))
-        return found
-
-    compiled = run.flavour is Flavour.SIMPLE_FSDP
-    try:
-        caps = bucket_caps(predictor) if run.flavour is not Flavour.FSDP1 else []
-        chosen = _middle_of_plateau([fitting(Edit(bucket_mb=cap, reorder=compiled or None)) for cap in caps])
-        same_buckets = attempt(Edit(reorder=True))
-        if same_buckets.fits and (chosen is None or (not compiled and same_buckets.ratio <= chosen.ratio + PLATEAU)):
-            chosen = same_buckets
-        refinements = []
-        if run.flavour in WRAPPED and run.flavour is not Flavour.FSDP1 and not run.on_cpu:
-            bases = dict.fromkeys([Edit(), replace(chosen.edit, reorder=None) if chosen else Edit()])
-            refinements += [(attempt(replace(edit, prefetch=depth)), PLATEAU) for edit, depth in product(bases, DEPTHS)]
-        if chosen and chosen.edit.bucket_mb and run.flavour is Flavour.SIMPLE_FSDP:
-            for cap in (chosen.edit.bucket_mb, 2 * chosen.edit.bucket_mb):
-                growing = replace(chosen.edit, bucket_mb=cap, first_buckets_mb=(cap / 4, cap / 2))
-                refinements.append((attempt(growing), WORTH_COMPLEXITY))
-    except Inapplicable as reason:
-        return Search(None, (), None, None, None, str(reason))
-    for candidate, margin in refinements:
-        if candidate.fits and (chosen is None or candidate.ratio < chosen.ratio - margin):
-            chosen = candidate
-    fastest = min(tried.values(), key=lambda own: own.ratio)
-    missed = not fastest.fits and fastest.ratio < (chosen.ratio if chosen else 1) - 2 * PLATEAU
-    auto_wrap = predictor.predict(Edit(wrap="auto", wrap_memory=max(budget // 2, 1)), with_range=False)
-    return Search(
-        best=predictor.predict(chosen.edit) if chosen else None,
-        candidates=tuple(tried.values()),
-        over_budget=predictor.predict(fastest.edit, with_range=False) if missed else None,
-        auto_wrap=None if auto_wrap.declined else auto_wrap,
-        lower_bound=predictor.lower_bound,
-    )
-
-
-def _middle_of_plateau(candidates: list[Candidate]) -> Candidate | None:
-    """Among sizes that are as good as the best, the middle one is furthest from where the model could be wrong."""
-    fitting = [own for own in candidates if own.fits]
-    if not fitting:
-        return None
-    best = min(own.ratio for own in fitting)
-    plateau = [own for own in fitting if own.ratio <= best + PLATEAU]
-    return plateau[len(plateau) // 2]
+def _distinct(cuttings: Iterable[Cuts]) -> Iterable[Cuts]:
+    return {tuple(cuts.values()): cuts for cuts in cuttings}.values()

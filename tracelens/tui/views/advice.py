@@ -1,6 +1,5 @@
 """What to change, the lines that change it, and what any other schedule would do."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -21,7 +20,6 @@ from tracelens.tui.widgets.bars import muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
 from tracelens.tui.widgets.figures import defined, recommendation_lines, replay_error, signed_size
 from tracelens.tui.widgets.findings import Findings
-from tracelens.tui.widgets.forecast import schedule_of
 from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, titled
 from tracelens.tui.widgets.what_if import WhatIf
 from tracelens.whatif import Edit
@@ -156,8 +154,7 @@ class AdviceView(ResponsiveView):
 
     def action_write_plan(self) -> None:
         edit = self._what_if.edit
-        held = replace(schedule_of(edit), wrap=None, reduce_last_only=False, shard_size=None)
-        if edit != held or edit == Edit():
+        if not edit.fits_a_plan or edit == Edit():
             what = "bucket size, prefetch, reordering, kept parameters and bf16 reductions"
             self.notify(f"No plan was written. A plan holds only {what}: choose one first.", severity="warning")
         else:
@@ -165,8 +162,8 @@ class AdviceView(ResponsiveView):
 
     def _write_plan(self, edit: Edit) -> str:
         prediction = self.diagnosis.predictor.predict(edit)
-        if prediction.declined:
-            return f"No plan was written: {prediction.declined}."
+        if reason := self.diagnosis.why_no_plan(prediction):
+            return f"No plan was written: {reason}."
         paths = (Path(f"{PLAN_NAME}{f'-{number}' * (number > 1)}.json").absolute() for number in count(1))
         path = next(path for path in paths if not path.exists() and not path.is_symlink())
         write_plan(self.diagnosis.plan(edit, prediction), path)

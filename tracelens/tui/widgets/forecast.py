@@ -26,6 +26,11 @@ def schedule_of(edit: Edit) -> Edit:
     return replace(edit, on_time=(), without=(), instant_host=False)
 
 
+def dialled(edit: Edit) -> Edit:
+    """The settings that the keys change. They start from the nearest to a searched schedule."""
+    return replace(schedule_of(edit), search=None)
+
+
 def outcome_lines(forecast: Forecast, width: int) -> list[Content]:
     prediction, budget = forecast.prediction, forecast.budget
     replay = muted(replay_error(prediction))

@@ -15,12 +15,11 @@ from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
 from tracelens.tui.widgets.bars import MUTED, flow, muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.forecast import Forecast, outcome_lines, schedule_of, sweep_chart
+from tracelens.tui.widgets.forecast import Forecast, dialled, outcome_lines, sweep_chart
 from tracelens.tui.widgets.plot import Plot
 from tracelens.tui.widgets.responsive import titled
 from tracelens.tui.widgets.step_areas import measured_layers, step_inks, step_layers, step_name
 from tracelens.whatif import Edit, Inapplicable, Prediction
-from tracelens.whatif.search import bucket_caps
 
 PREFETCHES = (None, 1, 2, 4)
 REORDERS = (None, True, False)
@@ -64,18 +63,18 @@ class WhatIf(Horizontal):
         self._summary.refresh(layout=True)
 
     def step_bucket(self, by: int) -> None:
-        edit = schedule_of(self.edit)
+        edit = dialled(self.edit)
         caps = [None, *sorted({*self._caps, *filter(None, [edit.bucket_mb])})]
         cap = caps[max(min(caps.index(edit.bucket_mb) + by, len(caps) - 1), 0)]
         self.try_edit(replace(edit, bucket_mb=cap, first_buckets_mb=()))
 
     def next_prefetch(self) -> None:
-        edit = schedule_of(self.edit)
+        edit = dialled(self.edit)
         depth = next((depth for depth in PREFETCHES if (depth or 0) > (edit.prefetch or 0)), None)
         self.try_edit(replace(edit, prefetch=depth, reorder=True if depth else edit.reorder))
 
     def next_reorder(self) -> None:
-        edit = schedule_of(self.edit)
+        edit = dialled(self.edit)
         reorder = REORDERS[(REORDERS.index(edit.reorder) + 1) % len(REORDERS)]
         self.try_edit(replace(edit, reorder=reorder, prefetch=edit.prefetch if reorder else None))
 
@@ -83,7 +82,7 @@ class WhatIf(Horizontal):
         diagnosis, predictor = self._diagnosis, self._diagnosis.predictor
         prediction = predictor.predict(edit)
         if not predictor.unchanged.declined:
-            self._caps, self._lower_bound = bucket_caps(predictor), diagnosis.search.lower_bound
+            self._caps, self._lower_bound = diagnosis.schemes.usual.bucket_caps(), diagnosis.search.lower_bound
         if prediction.declined:
             return Forecast(prediction, diagnosis.budget)
         try:
@@ -126,7 +125,7 @@ class WhatIf(Horizontal):
     def _sweep(self, forecast: Forecast, found: list[Prediction]) -> None:
         """One size at a time, so that a key never waits for the whole curve."""
         if len(found) < len(self._caps):
-            edit = replace(schedule_of(forecast.prediction.edit), bucket_mb=self._caps[len(found)], first_buckets_mb=())
+            edit = replace(dialled(forecast.prediction.edit), bucket_mb=self._caps[len(found)], first_buckets_mb=())
             predict = partial(self._diagnosis.predictor.predict, edit, with_range=False)
             self._plot.border_subtitle = "simulating…"
             run_then(self, predict, partial(self._swept, forecast, found), "sweep", DIAGNOSIS_LOCK)

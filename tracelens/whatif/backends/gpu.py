@@ -1,4 +1,4 @@
-"""A GPU rank's step as a program."""
+"""A GPU rank's step: the host launches, and the streams and communicators run."""
 
 from typing import Any
 
@@ -8,48 +8,40 @@ import polars as pl
 from tracelens.analysis import Analysis
 from tracelens.analysis.causes import activity
 from tracelens.analysis.idle import FREE
-from tracelens.model.intervals import Intervals, Ints, ints
+from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import RankTimeline
 from tracelens.model.terms import Activity, Role
-from tracelens.whatif.measured import NEVER, HostClock, HostEdit, events_in, measured_transfer, phase_keys, removed_time
-from tracelens.whatif.program import Point, Program, Sync, Transfer
+from tracelens.whatif.backends.measured import (
+    NEVER,
+    Backend,
+    HostClock,
+    HostEdit,
+    compiled_calls,
+    events_in,
+    measured_transfer,
+    most_allocated,
+    phase_keys,
+    removed_time,
+)
+from tracelens.whatif.backends.streams import DISPATCH, SLACK, SLOWEST_LAUNCH, ComputeStream, Delays, SideStreams
+from tracelens.whatif.contention import remove_contention
+from tracelens.whatif.step_graph import Point, StepGraph, Sync, Transfer
 
-DISPATCH = 30_000  # ns; a longer gap between queued kernels is a wait, which the replay has to explain
-LAUNCH = 10_000  # ns from a launch to its kernel's start on an idle device
-SLOWEST_LAUNCH = 1_000_000  # ns; a CUDA graph or a first call takes far longer than a kernel
-SLACK = 2_000  # ns; old traces round to microseconds
-
-
-class _Stream:
-    """The measured compute stream of one step."""
-
-    def __init__(self, timeline: RankTimeline, step: int, window: dict[str, Any]) -> None:
-        work = timeline.work.filter(
-            pl.col("role") != Role.COMM, pl.col("end") > window["host_start"], pl.col("start") < window["end"]
-        )
-        on_main = pl.col("stream") == timeline.info.main_stream
-        self.kernels = work.filter(on_main, pl.col("step") == step)
-        self.side_work = Intervals.of(work.filter(~on_main))
-        self.starts = ints(self.kernels["start"])
-        self.ends = np.maximum.accumulate(np.maximum(ints(self.kernels["end"]), window["start"]))
-        self.launches = np.maximum.accumulate(ints(self.kernels["launch"].fill_null(window["host_start"])))
-        self.free = np.r_[window["start"], self.ends]  # before each position
-
-    def launched_by(self, times: Ints) -> Ints:
-        return np.searchsorted(self.launches, times, "right")
-
-    def done_by(self, times: Ints) -> Ints:
-        return np.searchsorted(self.ends, times + SLACK, "right")
-
-    def explained(self, since: Ints, until: Ints) -> Ints:
-        """The part of each delay that is dispatch or work on another stream. The rest is dropped."""
-        side = self.side_work.within(since, until)
-        return ints(side + np.clip(until - since - side, 0, DISPATCH))
+GENERATED = r"^triton_(poi|for|red|per)_"
 
 
-def gpu_program(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFrame, host: HostEdit) -> Program:
+def _arrivals(_timeline: RankTimeline, rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.with_columns(arrived="start")
+
+
+def _read(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFrame, host: HostEdit) -> StepGraph:
     window = timeline.steps.filter(step=step).row(0, named=True)
-    stream = _Stream(timeline, step, window)
+    work = timeline.work.filter(
+        pl.col("role") != Role.COMM, pl.col("end") > window["host_start"], pl.col("start") < window["end"]
+    )
+    on_main = pl.col("stream") == timeline.info.main_stream
+    stream = ComputeStream(work.filter(on_main, step=step), window)
+    side = SideStreams(work.filter(~on_main, step=step), timeline.rank)
     syncs, blocked = _find_syncs(timeline, window, stream, rows)
     whole = Intervals.between(window["host_start"], window["host_end"])
     stopped = blocked | activity(timeline, Activity.QUEUE_FULL) | removed_time(timeline, host, whole)
@@ -62,39 +54,49 @@ def gpu_program(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.
         pl.col("end") > window["start"],
     )
     busy_until: dict[object, float] = {}
-    for group, own_stream, end in earlier.sort("end").select("group", "stream", "end").rows():
-        busy_until[channels[group, own_stream]] = end
-    transfers = _gpu_transfers(timeline, stream, rows, channels, busy_until, clock)
-    held = earlier.drop_nulls("needed")
-    held_at = np.searchsorted(stream.starts, ints(held["end"]) - SLACK)
-    holds = [(Point(int(at), -np.inf), float(end)) for at, end in zip(held_at, held["end"], strict=True)]
+    for group, on_stream, end in earlier.sort("end").select("group", "stream", "end").rows():
+        busy_until[channels[group, on_stream]] = end
+    transfers = _transfers(analysis, timeline, (stream, side), rows, channels, busy_until, clock)
+    side_work = side.tasks(stream, rows, transfers, clock)
+    left_over = work.filter(~on_main, pl.col("launch") < window["host_start"], pl.col("end") > window["start"])
+    busy_until |= {("stream", number): end for number, end in left_over.sort("end").select("stream", "end").rows()}
+    held = np.r_[ints(earlier.drop_nulls("needed")["end"]), ints(left_over["end"])]
+    holds = [(Point(int(at), -np.inf), float(end)) for at, end in zip(stream.first_after(held), held, strict=True)]
 
     released = stream.free[:-1].copy()  # when nothing on the device held each kernel back
-    waits = [(own.wait, end) for own, end in zip(transfers, rows["end"], strict=True) if own.wait] + holds
-    for point, end in waits:
+    ends = [*rows["end"], *side.ends.tolist()]
+    waits = [(task.wait, end) for task, end in zip([*transfers, *side_work], ends, strict=True) if task.wait]
+    for point, end in waits + holds:
         if point.position < len(released):
             released[point.position] = max(released[point.position], end)
     starts = np.maximum(stream.starts, stream.free[:-1])
-    launch_bound = stream.launches + LAUNCH > released
-    latency = np.clip(starts - stream.launches, 0, np.where(launch_bound, SLOWEST_LAUNCH, LAUNCH))
-    gaps = stream.explained(released, starts)
-    usual_gap = np.median(gaps[~launch_bound]) if not launch_bound.all() else SLACK
-    phases = timeline.phases.filter(step=step)
-    bounds = (
-        map(Point, stream.launched_by(ints(phases[edge]) - 1).tolist(), clock(phases[edge]).tolist())
-        for edge in ("host_start", "host_end")
-    )
+    delays = Delays(stream.launches, released, starts)
+    queued = ~delays.launch_bound
+    usual_gap = float(np.median(delays.dispatch[queued])) if queued.any() else SLACK
+    gaps = np.where(queued, delays.dispatch, np.minimum(delays.dispatch, usual_gap)).astype(np.float64)
+    explained = np.maximum(released + delays.dispatch, stream.launches + delays.latency)
+
+    def points(times: Ints) -> list[Point]:
+        return list(map(Point, stream.launched_by(times - 1).tolist(), clock(times).tolist()))
+
+    phases, calls = timeline.phases.filter(step=step), compiled_calls(timeline, window)
     kept = Activity.HOST_SYNC not in host.without, Activity.ALLOCATOR not in host.without
-    return Program(
+    return StepGraph(
         rank=timeline.rank,
         start=window["start"],
         measured=window["end"] - window["start"],
         runs=np.maximum(stream.ends - starts, 0).astype(np.float64),
-        gaps=np.where(launch_bound, np.minimum(gaps, usual_gap), gaps).astype(np.float64),
-        launched=clock(stream.launches) + latency,
+        gaps=gaps,
+        usual_gap=usual_gap,
+        launched=clock(stream.launches) + delays.latency,
+        launch_delays=delays.unusual_latency,
         overlapped=analysis.occupancy[timeline.rank].comm.within(starts, stream.ends).astype(np.float64),
         owners=ints(stream.kernels["collective"].fill_null(-1)),
+        packs=(stream.kernels["role"] != Role.COMPUTE).to_numpy(),
+        generated=stream.kernels["name"].cast(pl.String).str.contains(GENERATED).fill_null(False).to_numpy(),
+        allocated=most_allocated(timeline, np.maximum.accumulate(np.r_[window["host_start"], stream.launches])),
         transfers=transfers,
+        side_work=side_work,
         syncs=[
             # A sync that is edited away no longer holds the host, but what it waited for still belongs to the step.
             Sync(Point(position, called := float(clock([time])[0]), 2), keys, called if kept[allocator] else np.inf)
@@ -102,12 +104,16 @@ def gpu_program(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.
         ],
         holds=holds,
         busy_until=busy_until,
-        phases=phase_keys(phases, zip(*bounds, strict=True)),
+        phases=phase_keys(
+            phases, zip(points(ints(phases["host_start"])), points(ints(phases["host_end"])), strict=True)
+        ),
+        compiled_calls=list(zip(points(calls.starts), points(calls.ends), strict=True)),
         host_start=window["host_start"],
         host_end=float(clock([window["host_end"]])[0]),
-        unexplained=float(np.maximum(starts - np.maximum(released + gaps, stream.launches + latency), 0).sum()),
+        inline=False,
+        dropped_delay=float(np.maximum(starts - explained, 0).sum()),
+        stored_delay=float(np.maximum(gaps - usual_gap, 0).sum()),
         host_events=events_in(timeline, window),
-        on_cpu=False,
     )
 
 
@@ -120,7 +126,7 @@ def _channels(collectives: pl.DataFrame) -> dict[tuple[str, int], object]:
 
 
 def _find_syncs(
-    timeline: RankTimeline, window: dict[str, Any], stream: _Stream, rows: pl.DataFrame
+    timeline: RankTimeline, window: dict[str, Any], stream: ComputeStream, rows: pl.DataFrame
 ) -> tuple[list[tuple[int, int, tuple[object, ...], bool]], Intervals]:
     """Each sync's position, time, awaited transfers and whether it is the allocator's; and the blocked time."""
     name = pl.col("name").cast(pl.String)
@@ -146,24 +152,28 @@ def _find_syncs(
     return syncs, Intervals.union(starts, until)
 
 
-def _gpu_transfers(
+def _transfers(
+    analysis: Analysis,
     timeline: RankTimeline,
-    stream: _Stream,
+    streams: tuple[ComputeStream, SideStreams],
     rows: pl.DataFrame,
     channels: dict[tuple[str, int], object],
     busy_until: dict[object, float],
     clock: HostClock,
 ) -> list[Transfer]:
+    stream, side = streams
     start, end = ints(rows["start"]), ints(rows["end"])
     issued = ints(rows["issued"].fill_null(rows["start"]))
     inputs = np.minimum(stream.launched_by(issued), stream.done_by(start))
-    consumers = np.maximum(np.searchsorted(stream.starts, ints(rows["needed"].fill_null(NEVER)) - SLACK), inputs)
-    consumers = np.maximum(consumers, np.searchsorted(stream.starts, end - SLACK))
+    consumers = np.maximum(stream.first_after(ints(rows["needed"].fill_null(NEVER))), inputs)
+    consumers = np.maximum(consumers, stream.first_after(end))
     awaited = np.maximum(ints(rows["awaited"].fill_null(0)), issued)
     issue_times, wait_times = clock(issued).tolist(), clock(awaited).tolist()
+    kernels = side.last_before(issued, start)
+    released = take(side.ends, kernels, -NEVER)
     waits_at: dict[int, list[int]] = {}
     previous: dict[object, tuple[Point, float]] = {key: (Point(0, -np.inf), end) for key, end in busy_until.items()}
-    transfers, released = [], np.zeros(len(rows), np.int64)
+    transfers: list[Transfer] = []
     for index, row in enumerate(rows.iter_rows(named=True)):
         channel, position = channels[row["group"], row["stream"]], int(inputs[index])
         issue, free = Point(position, issue_times[index]), int(stream.free[position])
@@ -176,7 +186,11 @@ def _gpu_transfers(
         last_issue, channel_free = previous.get(channel, (issue, 0))
         issue = max(issue, last_issue)
         previous[channel] = issue, row["end"]
-        released[index] = max(free, channel_free)
+        needs = [side.key(int(kernels[index]))] if kernels[index] >= 0 else []
+        released[index] = max(released[index], free, channel_free)
+        # HSDP chains two communicators with no kernel between them.
+        if index and released[index] < end[index - 1] and -SLACK <= start[index] - end[index - 1] <= DISPATCH:
+            needs, released[index] = [*needs, transfers[-1].key], end[index - 1]
         wait = None
         if row["needed"] is not None:
             wait = max(Point(int(consumers[index]), wait_times[index], 1), issue.shifted(0.25))
@@ -184,21 +198,30 @@ def _gpu_transfers(
         needs_peers = row["end"] >= row["last_arrival"]
         transfers.append(
             measured_transfer(
+                analysis,
                 row,
+                row["end"] - (row["last_arrival"] if needs_peers else row["start"]),
                 channel=channel,
                 issue=issue,
                 launched=issue_times[index],
                 wait=wait,
-                duration=row["end"] - (row["last_arrival"] if needs_peers else row["start"]),
+                needs=tuple(needs),
                 needs_peers=needs_peers,
                 blocks_stream=row["stream"] == timeline.info.main_stream,
                 host_cost=row["call"] or 0,
             )
         )
-    launch_bound = issued + LAUNCH > released
-    latency = np.clip(start - issued, 0, np.where(launch_bound, SLOWEST_LAUNCH, LAUNCH)).tolist()
-    delays = np.where(launch_bound, 0, stream.explained(released, start)).tolist()
-    for transfer, own_latency, delay in zip(transfers, latency, delays, strict=True):
-        transfer.launched += own_latency
-        transfer.start_delay = delay
+    Delays(issued, released, start).store(transfers)
+    remove_contention(transfers, end.tolist())
     return transfers
+
+
+GPU = Backend(
+    _arrivals,
+    _read,
+    slowdown=(1.3, 1.1, 1.0),
+    copy=(0.003, 0.0013, 0.0007),
+    call=2_000,
+    node_bandwidth=(80.0, 200.0, 400.0),
+    untimed="No prediction has been timed on a GPU yet: time the change before you rely on it.",
+)

@@ -1,0 +1,131 @@
+"""What the rules of advice work from: measurements, predictions and the search."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import msgspec
+import polars as pl
+
+from tracelens.advice.budget import Budget, memory_budget
+from tracelens.analysis import Analysis
+from tracelens.analysis.stragglers import NOTABLE, Straggler
+from tracelens.model.plan import Plan, StoredPrediction
+from tracelens.model.terms import ROOT_MODULE, Cause, IdleCause
+from tracelens.schemes import Schemes
+from tracelens.schemes.choice import Search, search
+from tracelens.schemes.lines import hybrid_mesh
+from tracelens.whatif import Edit, Prediction, Predictor
+
+Place = tuple[int, int, int]  # rank, start, end
+WORTH_CHANGING = 0.04  # of the step
+NOT_THE_SCHEDULE = (Cause.LATE_PEER, Cause.LATE_LAUNCH)
+
+
+def gains_enough(prediction: Prediction | None) -> bool:
+    return bool(prediction and prediction.gain >= WORTH_CHANGING * prediction.measured)
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """Each part is worked out when it is first read. `search` can take seconds."""
+
+    analysis: Analysis
+    memory_budget: int | None = None  # bytes by which the peak may grow; by default the measured headroom
+
+    @cached_property
+    def budget(self) -> Budget:
+        return memory_budget(self.analysis, self.memory_budget)
+
+    @cached_property
+    def schemes(self) -> Schemes:
+        return Schemes(self.analysis, self.budget.extra)
+
+    @property
+    def predictor(self) -> Predictor:
+        return self.schemes.predictor
+
+    @cached_property
+    def stragglers(self) -> list[Straggler]:
+        """Worst first, with costs from replay where the step replays."""
+        measured = self.analysis.stragglers
+        if not measured or self.predictor.unchanged.declined:
+            return measured
+        costs = {
+            key: self.predictor.cost_of_waiting(*key) for key in {(late.together, late.steps) for late in measured}
+        }
+        replayed = [
+            late
+            if (cost := costs[late.together, late.steps]) is None
+            else replace(late, cost=cost, cost_is_replayed=True)
+            for late in measured
+        ]
+        floor = NOTABLE * self.analysis.times.span / len(costs) / 2
+        return sorted((late for late in replayed if late.cost >= floor), key=lambda late: -late.cost)
+
+    @cached_property
+    def search(self) -> Search:
+        return search(self.schemes)
+
+    @property
+    def schedule(self) -> Prediction | None:
+        """The recommended schedule: it gains enough, and more than it could lose."""
+        best = self.search.best
+        return best if best and gains_enough(best) and best.gain + best.gain_range[0] > 0 else None
+
+    @property
+    def exposed_by_schedule(self) -> float:
+        """The exposed time for which no late peer and no late host is to blame."""
+        return sum(time for cause, time in self.analysis.causes.items() if cause not in NOT_THE_SCHEDULE)
+
+    @cached_property
+    def forward_modules(self) -> list[str]:
+        """The names of the wrapped modules, in the order in which they are gathered."""
+        gathers = self.analysis.buckets.filter(kind="all_gather", phase="forward").drop_nulls("module")
+        return [name for name in dict.fromkeys(gathers["module"]) if name != ROOT_MODULE]
+
+    def why_no_plan(self, prediction: Prediction) -> str | None:
+        """Why no plan can bring the predicted change about; None if one can."""
+        return prediction.declined or self.schemes.for_edit(prediction.edit).why_no_plan(prediction.edit)
+
+    def plan(self, edit: Edit, prediction: Prediction | None = None) -> Plan:
+        prediction = prediction or self.predictor.predict(edit)
+        plan = self.schemes.for_edit(edit).plan(edit, prediction)
+        return msgspec.structs.replace(plan, prediction=_stored(prediction))
+
+    def snippet(self, edit: Edit) -> str:
+        """The lines that make the edit happen; empty if no setting does."""
+        mesh = hybrid_mesh(self.analysis, edit.shard_size) if edit.shard_size else ""
+        return "\n\n".join(filter(None, [mesh, *self.schemes.for_edit(edit).lines(edit)]))
+
+    def longest_stretch(self, *causes: Cause) -> Place | None:
+        """The longest exposed stretch with one of these causes in the typical step."""
+        return self._longest(self.analysis.stretches.filter(pl.col("cause").is_in(causes)))
+
+    def longest_idle(self, *causes: IdleCause) -> Place | None:
+        totals = self.analysis.step_idle_causes.filter(pl.col("cause").is_in(causes)).sort("time", "rank")
+        if totals.is_empty():
+            return None
+        rank = totals["rank"][-1]
+        stretches = self.analysis.idle_stretches(rank).filter(pl.col("cause").is_in(causes))
+        return self._longest(stretches.with_columns(rank=pl.lit(rank)))
+
+    def _longest(self, stretches: pl.DataFrame) -> Place | None:
+        start, end = (
+            self.analysis.run.first.steps.filter(step=self.analysis.typical.step).select("start", "end").sum().row(0)
+        )
+        inside = pl.col("start").is_between(start, end, "left")
+        ordered = stretches.sort(inside, pl.col("end") - pl.col("start"), maintain_order=True)
+        return ordered.select("rank", "start", "end").row(-1) if len(ordered) else None
+
+
+def _stored(prediction: Prediction) -> StoredPrediction | None:
+    if prediction.ratio is None or prediction.ratio_range is None:
+        return None
+    return StoredPrediction(
+        ratio=prediction.ratio,
+        ratio_range=prediction.ratio_range,
+        measured_step_us=prediction.measured / 1000,
+        predicted_step_us=prediction.ratio * prediction.measured / 1000,
+        collectives_per_step=prediction.collectives or 0,
+        baseline_collectives_per_step=prediction.baseline_collectives,
+    )

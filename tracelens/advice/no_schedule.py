@@ -1,0 +1,41 @@
+"""Why no schedule is recommended."""
+
+from tracelens.advice.findings import WORTH_CHANGING, Findings, gains_enough
+from tracelens.model.terms import Flavour
+from tracelens.model.units import duration, size
+
+
+def is_tuned(findings: Findings) -> bool:
+    """Whether the search saw every rank, and shows that little is left to gain."""
+    run, search = findings.analysis.run, findings.search
+    searched = len(run.ranks) == run.world_size and not search.declined and run.flavour is not Flavour.FSDP1
+    return searched and not any(map(gains_enough, (search.best, search.out_of_reach, search.over_budget)))
+
+
+def why_no_schedule(findings: Findings) -> str:
+    search, run, times = findings.search, findings.analysis.run, findings.analysis.times
+    if search.declined:
+        return f"No schedule is predicted: {search.declined}."
+    if search.out_of_reach and gains_enough(search.out_of_reach):
+        return f"An exact schedule would gain about {duration(search.out_of_reach.gain)}, but {search.obstacle}."
+    if (missed := search.over_budget) and gains_enough(missed):
+        return (
+            f"Another schedule would gain {duration(missed.gain)}, but it needs {size(missed.extra_memory)} more "
+            f"memory, and the budget is {size(findings.budget.extra)}."
+        )
+    if (unsure := search.best) and gains_enough(unsure):
+        return (
+            f"The best schedule ({unsure.edit.title[0].lower()}{unsure.edit.title[1:]}) may gain "
+            f"{duration(unsure.gain)}, but it could lose {duration(-unsure.gain_range[0])}. Time it before you keep it."
+        )
+    scheme = findings.schemes.usable[0]
+    little = f"no {scheme.tunes} is predicted to gain {WORTH_CHANGING:.0%}"
+    if run.flavour is Flavour.FSDP1:
+        return f"FSDP1's wrapping is not searched (try `predict --bucket-mb`), and {little}."
+    if scheme.is_fixed:
+        return f"The schedule is fixed on CPU, where this wrapper blocks on every collective: {little}."
+    if findings.exposed_by_schedule < max(times.exposed_comm, times.idle) / 2:
+        return f"The schedule is not the problem: {little}."
+    if len(run.ranks) < run.world_size:
+        return f"On the loaded ranks {little}. Record all ranks to tell a slow link from a late rank."
+    return f"The schedule is tuned: {little}."

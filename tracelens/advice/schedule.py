@@ -1,0 +1,156 @@
+"""Recommendations that change what is sent, and when."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracelens.advice import wording
+from tracelens.advice.findings import NOT_THE_SCHEDULE, WORTH_CHANGING, Findings
+from tracelens.advice.recommendation import Alternative, Recommendation, RecommendationKind
+from tracelens.advice.verdict import host_share
+from tracelens.analysis.buckets import Flag
+from tracelens.model.terms import Cause, Traffic
+from tracelens.model.units import count, duration, size
+from tracelens.whatif import Edit, Prediction
+
+WAIT_LATER = (
+    "work = dist.all_reduce(bucket, async_op=True)  # one call for many tensors, as early as they are ready\n"
+    "...  # compute that does not need the result\n"
+    "work.wait()"
+)
+
+
+def recommend_schedule(findings: Findings) -> Iterator[Recommendation]:
+    if schedule := findings.schedule:
+        yield _schedule(findings, schedule)
+    elif findings.search.declined:
+        yield from _unsimulated(findings)
+    if not findings.schemes.usual.hand_written and findings.exposed_by_schedule > 0:
+        yield from _fewer_bytes(findings, schedule)
+
+
+def _from_prediction(
+    findings: Findings, kind: RecommendationKind, prediction: Prediction, evidence: list[str]
+) -> Recommendation:
+    extra = prediction.extra_memory or 0
+    return Recommendation(
+        kind=kind,
+        title=prediction.edit.title,
+        gain=prediction.gain,
+        gain_range=prediction.gain_range,
+        basis="predicted",
+        evidence=tuple(evidence),
+        snippet=findings.snippet(prediction.edit),
+        caveats=prediction.caveats,
+        extra_memory=extra,
+        predicted_peak=findings.budget.peak_with(extra),
+        fits=extra <= findings.budget.extra,
+        prediction=prediction,
+        place=findings.longest_stretch(*(cause for cause in Cause if cause not in NOT_THE_SCHEDULE)),
+    )
+
+
+def _schedule(findings: Findings, best: Prediction) -> Recommendation:
+    analysis, portable = findings.analysis, findings.search.portable
+    evidence = [*_symptoms(findings), *_prospects(findings, best)]
+    entry = _from_prediction(findings, "schedule", best, evidence)
+    if best.exact:
+        merges = any(len(bucket.members) > 1 for bucket in best.buckets)
+        entry = replace(
+            entry, title=f"{'Bucket and overlap' if merges else 'Overlap, and do not bucket,'} by an exact plan"
+        )
+    if portable and portable.gain > 0:
+        ranged = findings.predictor.predict(portable.edit)
+        entry = replace(entry, alternative=Alternative(ranged, findings.snippet(portable.edit)))
+    # In a host-bound step the gain of larger buckets is launch time, which is the host's and not the schedule's.
+    if not analysis.run.on_cpu and host_share(analysis) > 0.1 and best.gain > 1.5 * findings.exposed_by_schedule:
+        why = "The gain is the host time of each call, and goes once the host is no longer the limit."
+        title = f"Issue fewer collectives: {entry.title[0].lower()}{entry.title[1:]}"
+        return replace(entry, kind="fewer_collectives", title=title, evidence=(why, *evidence[1:]))
+    return entry
+
+
+def _symptoms(findings: Findings) -> Iterator[str]:
+    analysis = findings.analysis
+    causes = [(cause, time) for cause, time in analysis.causes.items() if cause not in NOT_THE_SCHEDULE]
+    yield from (f"{duration(time)} a step is {wording.CAUSES[cause]}." for cause, time in causes[:1])
+    flags = analysis.buckets["flags"].explode()
+    for flag in (Flag.TOO_SMALL, Flag.TOO_LARGE):
+        if flagged := int((flags == flag.value).sum()):
+            yield f"{count(flagged, 'bucket')} of {len(analysis.buckets):,}: {wording.FLAGS[flag]}."
+
+
+def _prospects(findings: Findings, best: Prediction) -> Iterator[str]:
+    search = findings.search
+    yield (
+        f"Step {duration(best.measured)} → {duration(best.predicted)}, "
+        f"{best.baseline_collectives:,} → {best.collectives or 0:,} collectives."
+    )
+    if (portable := search.portable) and portable.gain > 0:
+        flags = portable.edit.flags
+        yield f"PyTorch's own options would reach about {duration(portable.predicted)}, less surely: `predict {flags}`."
+    if (exact := search.out_of_reach) and exact.gain > best.gain:
+        yield f"An exact schedule would reach about {duration(exact.predicted)}, but {search.obstacle}."
+    if search.auto_wrap and (search.auto_wrap.extra_memory or 0) <= findings.budget.extra:
+        yield f"SimpleFSDP's greedy auto-wrapping would reach {duration(search.auto_wrap.predicted)}."
+    if search.lower_bound and search.lower_bound < (best.predicted or 0):
+        yield f"No schedule can beat {duration(search.lower_bound)}."
+    if missed := search.over_budget:
+        yield f"With {size(missed.extra_memory)} to spare, another schedule would reach {duration(missed.predicted)}."
+
+
+def _ways_to_send_less(findings: Findings) -> Iterator[tuple[RecommendationKind, Edit, str]]:
+    yield "keep_parameters", Edit(keep_parameters=True), "Backward gathers again what forward had already gathered."
+    yield "reduce_dtype", Edit(bf16_reduce=True), "Gradients are reduced in fp32; bf16 halves their bytes."
+    if findings.schemes.usual.reduces_on_request:
+        why = "Gradients are reduced in every micro-batch, and only their sum is used."
+        yield "accumulation", Edit(reduce_last_only=True), why
+    analysis = findings.analysis
+    sharded = next((axis for axis in analysis.axes if axis.traffic is Traffic.FSDP), None)
+    node = analysis.topology.ranks_per_node or 0
+    if sharded and (sharded.size or 0) > node > 1 and sharded.stride == 1 and not analysis.run.on_cpu:
+        why = f"Parameters are gathered over {sharded.size} ranks, so across nodes of {node}."
+        yield "hsdp", Edit(shard_size=node), why
+
+
+def _fewer_bytes(findings: Findings, schedule: Prediction | None) -> Iterator[Recommendation]:
+    base, already = (schedule.edit, schedule.gain) if schedule else (Edit(), 0.0)
+    for kind, alone, why in _ways_to_send_less(findings):
+        rough = findings.predictor.predict(base.merged(alone), with_range=False)
+        if min(rough.gain - already, 1.5 * findings.exposed_by_schedule) < WORTH_CHANGING * rough.measured:
+            continue
+        prediction = findings.predictor.predict(rough.edit)
+        gain, (low, high) = prediction.gain - already, prediction.gain_range
+        entry = _from_prediction(findings, kind, prediction, [why, f"Step → {duration(prediction.predicted)}."])
+        if (entry.predicted_peak or entry.extra_memory or 0) > (
+            findings.analysis.run.first.info.capacity_bytes or 2**62
+        ):
+            continue
+        yield replace(
+            entry,
+            title=f"Then {alone.title[0].lower()}{alone.title[1:]}" if schedule else alone.title,
+            gain=gain,
+            gain_range=(gain * max(low, 0) / prediction.gain, gain * high / prediction.gain),
+            follows_schedule=schedule is not None,
+        )
+
+
+def _unsimulated(findings: Findings) -> Iterator[Recommendation]:
+    analysis, scheme = findings.analysis, findings.schemes.usual
+    waited = analysis.causes.get(Cause.NO_OVERLAP, 0)
+    gain, calls = min(waited, analysis.times.compute), findings.predictor.unchanged.baseline_collectives
+    if scheme.overlaps_by_itself or not gain >= WORTH_CHANGING * analysis.times.span > 0:
+        return
+    evidence = [
+        f"{duration(waited)} a step is {wording.CAUSES[Cause.NO_OVERLAP]}, out of {count(calls, 'collective')}.",
+        f"This is not simulated: {findings.search.declined}.",
+    ]
+    title, snippet = "Reorder the collectives", findings.snippet(Edit(reorder=True))
+    if scheme.hand_written:
+        title = "Merge collectives and wait for them later" if calls > 50 else "Wait for collectives later"
+        snippet = WAIT_LATER
+        if burst := analysis.trailing_reductions:
+            evidence.insert(1, f"{count(burst, 'reduction')} are issued only after the whole backward pass.")
+    place = findings.longest_stretch(Cause.NO_OVERLAP)
+    yield Recommendation.up_to(
+        gain, kind="overlap", title=title, evidence=tuple(evidence), snippet=snippet, place=place
+    )

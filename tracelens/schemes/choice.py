@@ -1,0 +1,63 @@
+"""The best schedule that a run's schemes offer within the memory budget."""
+
+from dataclasses import dataclass, replace
+
+from tracelens.schemes.registry import Schemes
+from tracelens.schemes.trials import PLATEAU, Trials
+from tracelens.whatif import Edit, Inapplicable, Prediction
+
+NO_LIMIT = 2**60
+
+
+@dataclass(frozen=True)
+class Search:
+    best: Prediction | None = None  # None if nothing could be simulated or applied, or nothing fits
+    portable: Prediction | None = None  # the best of PyTorch's own options, where `best` is exact
+    out_of_reach: Prediction | None = None  # a schedule that cannot be applied as things are
+    obstacle: str | None = None  # why not
+    over_budget: Prediction | None = None  # a clearly better schedule that does not fit
+    auto_wrap: Prediction | None = None
+    lower_bound: float | None = None  # ns a step that no schedule can beat
+    declined: str | None = None
+
+
+def search(schemes: Schemes) -> Search:
+    predictor = schemes.predictor
+    if predictor.unchanged.declined:
+        return Search(declined=predictor.unchanged.declined)
+    trials, result = Trials(predictor, schemes.budget), Search(lower_bound=predictor.lower_bound)
+    try:
+        for scheme in reversed(schemes.usable):
+            scheme.regions(predictor.recording.graphs()[0])
+            if not (edit := scheme.best_edit(trials, result.best.edit if result.best else None)):
+                continue
+            if (prediction := predictor.predict(edit, with_range=False)).declined:
+                raise Inapplicable(prediction.declined)
+            if scheme.obstacle:
+                result = replace(result, out_of_reach=prediction, obstacle=scheme.obstacle)
+            elif prediction.exact or not result.best or prediction.gain > result.best.gain:
+                result = replace(result, best=prediction, portable=result.best if prediction.exact else None)
+    except Inapplicable as reason:
+        return Search(declined=str(reason))
+    auto_wrap = predictor.predict(Edit(wrap="auto"), with_range=False)
+    return replace(
+        result,
+        best=predictor.predict(result.best.edit) if result.best else None,
+        over_budget=_over_budget(schemes, trials, result.best),
+        auto_wrap=None if auto_wrap.declined else auto_wrap,
+    )
+
+
+def _over_budget(schemes: Schemes, trials: Trials, best: Prediction | None) -> Prediction | None:
+    predictor, reached = schemes.predictor, best.ratio or 1 if best else 1
+    if reached - predictor.lower_bound / predictor.unchanged.measured < 2 * PLATEAU:
+        return None
+    edits = [trial.edit for trial in sorted(trials.tried.values(), key=lambda trial: trial.ratio) if not trial.fits]
+    if best and best.exact and best.schedule:
+        # Where every parameter and gradient fits at once, the budget held nothing back.
+        roomy = schemes.budget > 2 * sum(bucket.payload for bucket in best.buckets)
+        edits = [] if roomy else [replace(best.edit, search="members", memory_budget=NO_LIMIT)]
+    for prediction in (predictor.predict(edit, with_range=False) for edit in edits[:1]):
+        if (prediction.extra_memory or 0) > schemes.budget and (prediction.ratio or 1) < reached - 2 * PLATEAU:
+            return prediction
+    return None

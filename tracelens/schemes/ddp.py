@@ -1,0 +1,85 @@
+"""DDP: its reducer all-reduces each bucket as soon as it is full, and awaits them all when backward ends."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracelens.model.terms import Flavour, Phase
+from tracelens.schemes.lines import NO_SYNC
+from tracelens.schemes.scheme import Scheme, applying, cap_bytes, grouped, refuse_compiled_settings
+from tracelens.schemes.trials import Trials
+from tracelens.whatif import Edit, packing
+from tracelens.whatif.costs import Costs
+from tracelens.whatif.layout import Arrangement, Site
+from tracelens.whatif.overheads import Copies
+from tracelens.whatif.placement import as_schedule, reduction_steps
+from tracelens.whatif.regions import Region, even_pieces, read_region
+from tracelens.whatif.step_graph import Point, StepGraph, Transfer
+
+PIECES = 64  # into which the gradients are cut, as the trace does not list them
+BF16_HOOK = (
+    "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook\n\n"
+    "model.register_comm_hook(None, bf16_compress_hook)"
+)
+
+
+class Ddp(Scheme):
+    flavours = (Flavour.DDP,)
+    tunes = "bucket size"
+
+    @property
+    def copies(self) -> Copies:
+        return Copies(always=True, allocates=False)
+
+    def read_regions(self, graph: StepGraph, movable: list[Transfer]) -> list[Region]:
+        regions = []
+        in_backward = (t for t in movable if t.operation == "reduction" and t.phase is Phase.BACKWARD)
+        for transfers in grouped(in_backward, "micro_batch", "group"):
+            start, end = graph.phases.get((Phase.BACKWARD, transfers[0].micro_batch), (transfers[0].issue,) * 2)
+            end = max(transfer.wait or end for transfer in transfers)
+            regions.append(_timed_by_copies(read_region(graph, transfers, (start, end), _pieces)))
+        return regions
+
+    def arrange(self, twins: Sequence[Site], edit: Edit, costs: Costs) -> Arrangement:
+        """A bucket closes once it has reached its cap."""
+        refuse_compiled_settings(edit)
+        region, slots = twins[0].region, twins[0].region.slots["reduction"]
+        buckets = packing.split(slots, lambda buckets, size, _: size >= cap_bytes(edit, len(buckets) - 1))
+        if edit.bucket_mb is None or buckets == packing.as_recorded(slots):
+            return Arrangement(region.listing)
+        reductions = packing.loads(region, "reduction", buckets)
+        waits = [len(region.places) - 1] * len(reductions)
+        return Arrangement(as_schedule(region, reduction_steps(reductions, waits, None)))
+
+    def best_edit(self, trials: Trials, portable: Edit | None) -> Edit | None:
+        return trials.middle_of_plateau(Edit(bucket_mb=cap) for cap in self.bucket_caps())
+
+    def caveats(self, edit: Edit) -> Sequence[str]:
+        return applying(
+            (edit.reorder or edit.prefetch, "DDP has nothing to reorder."),
+            (edit.rebuckets, "The trace does not list DDP's tensors, so its buckets are cut evenly."),
+        )
+
+    def lines(self, edit: Edit) -> list[str]:
+        wrapping = f"model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb={edit.bucket_mb or 0:g})"
+        return [wrapping * bool(edit.bucket_mb), BF16_HOOK * edit.bf16_reduce, NO_SYNC * edit.reduce_last_only]
+
+
+def _timed_by_copies(region: Region) -> Region:
+    """The reducer copies each gradient in as soon as it is ready, and a copy's time goes by its bytes."""
+    graph, slots = region.graph, list(region.slots["reduction"])
+    for members in packing.as_recorded(slots):
+        source = slots[members[0]].source
+        copies = np.flatnonzero((graph.packs & (graph.owners == source.row))[: source.issue.position])
+        copied = np.cumsum(graph.runs[copies])
+        for number, member in enumerate(members[:-1] if len(copies) > 1 else (), 1):
+            position = int(copies[copied.searchsorted(copied[-1] * number / len(members))])
+            point = Point(position + 1, max(float(graph.launched[position]), region.start.host))
+            slots[member] = replace(slots[member], point=min(point, source.issue))
+    return replace(region, slots=region.slots | {"reduction": slots})
+
+
+def _pieces(transfers: list[Transfer]) -> list[tuple[int, ...]]:
+    piece = max(sum(transfer.size for transfer in transfers) // PIECES, 1)
+    return [even_pieces(transfer.size, piece) for transfer in transfers]

@@ -1,0 +1,106 @@
+"""FSDP2: `fully_shard` on groups of modules, with explicit prefetching."""
+
+from dataclasses import replace
+
+import msgspec
+
+from tracelens.model.plan import Plan
+from tracelens.model.terms import Flavour
+from tracelens.schemes.lines import TORCHTITAN_BF16, TORCHTITAN_KEEPS, bf16_policy, literal
+from tracelens.schemes.trials import Trials
+from tracelens.schemes.wrapper import Wrapper
+from tracelens.whatif import Edit, Prediction
+
+DEPTHS = (1, 2, 4)
+LAST_MICRO_BATCH = (
+    "for index, batch in enumerate(micro_batches):\n"
+    "    model.set_requires_gradient_sync(index == len(micro_batches) - 1)\n"
+    "    model(batch).backward()"
+)
+SYMMETRIC_MEMORY = (
+    "from torch.distributed.fsdp import FSDPModule\n\n"
+    "# Gathers use the copy engines only within one node, and with NCCL_CTA_POLICY=2 set before NCCL starts.\n"
+    "for unit in model.modules():\n"
+    "    if isinstance(unit, FSDPModule):\n"
+    "        unit.set_symm_mem_for_comm()"
+)
+
+
+class Fsdp2(Wrapper):
+    flavours = (Flavour.FSDP2, Flavour.FSDP2_COMPILED)
+
+    def completed(self, edit: Edit) -> Edit:
+        earlier = self.earlier_plan
+        if earlier and edit.rebuckets and edit.reorder is None and edit.prefetch is None:
+            return replace(edit, prefetch=earlier.prefetch or int(earlier.reorder) or None)
+        return edit
+
+    def best_edit(self, trials: Trials, portable: Edit | None) -> Edit | None:
+        grouping = trials.middle_of_plateau(Edit(bucket_mb=cap) for cap in self.bucket_caps())
+        bases = dict.fromkeys([Edit(), grouping or Edit()] if not self.is_fixed else [])
+        deeper = (replace(edit, prefetch=depth) for edit in bases for depth in DEPTHS)
+        return trials.simplest([Edit(reorder=True), grouping, *deeper])
+
+    def plan(self, edit: Edit, prediction: Prediction | None) -> Plan:
+        """It always names the groups, so that it can take the place of the script's `fully_shard` calls."""
+        edit, earlier = self.completed(edit), self.earlier_plan
+        # FSDP2 labels a group with all of its modules' names.
+        groups = [tuple(name for label in labels for name in label.split(", ")) for labels in self.module_groups(edit)]
+        prefetch = edit.prefetch or (1 if edit.reorder and not self.is_fixed else None)
+        if earlier and edit.reorder is None and not prefetch:
+            prefetch = earlier.prefetch or int(earlier.reorder) or None
+        return msgspec.structs.replace(
+            super().plan(edit, prediction),
+            reorder=bool(prefetch),  # alone, it would set explicit prefetching
+            prefetch=prefetch,
+            module_groups=tuple(groups),
+            prefetch_order=tuple(group[0] for group in groups) if prefetch else (),
+        )
+
+    def lines(self, edit: Edit) -> list[str]:
+        plan = self.plan(edit, None)
+        prefetches = len(plan.prefetch_order) > 1 and edit.reschedules
+        return [
+            self._sharding_lines(plan, edit) if edit.bucket_mb or edit.bf16_reduce else "",
+            _prefetching_lines(plan) if prefetches else "",
+            f"model.set_reshard_after_forward(False)\n{TORCHTITAN_KEEPS}" * edit.keep_parameters,
+            LAST_MICRO_BATCH * edit.reduce_last_only,
+        ]
+
+    def _sharding_lines(self, plan: Plan, edit: Edit) -> str:
+        regroups = plan.module_groups and (edit.bucket_mb or any(len(group) > 1 for group in plan.module_groups))
+        if not (regroups or edit.bf16_reduce):
+            return ""
+        policy = ", mp_policy=policy" if plan.reduce_dtype == "bfloat16" else ""
+        lines = [f"from torch.distributed.fsdp import {'MixedPrecisionPolicy, ' * bool(policy)}fully_shard", ""]
+        if policy:
+            lines.append(f"policy = MixedPrecisionPolicy({bf16_policy(self.analysis)})")
+        if regroups:
+            lines += [
+                "# In place of your fully_shard calls; keep their mesh and other arguments.",
+                f"groups = {literal([list(group) for group in plan.module_groups])}",
+                "for names in groups:",
+                f"    fully_shard([model.get_submodule(name) for name in names]{policy})",
+            ]
+        lines.append(f"fully_shard(model{policy})" + ("" if regroups else "  # and each block"))
+        return "\n".join(lines + [TORCHTITAN_BF16] * edit.bf16_reduce)
+
+    @property
+    def own_group_lines(self) -> str:
+        return "model.set_separate_reduce_scatter_group()"
+
+    @property
+    def low_contention_lines(self) -> str:
+        return SYMMETRIC_MEMORY
+
+
+def _prefetching_lines(plan: Plan) -> str:
+    depth = plan.prefetch or 1
+    return (
+        f"order = {literal(list(plan.prefetch_order))}\n"
+        "units = [model.get_submodule(name) for name in order]\n"
+        "for index, unit in enumerate(units):\n"
+        f"    unit.set_modules_to_forward_prefetch(units[index + 1 : index + {depth + 1}])\n"
+        "    if index:\n"
+        f"        unit.set_modules_to_backward_prefetch(units[max(index - {depth}, 0) : index][::-1])"
+    )

@@ -1,0 +1,155 @@
+"""SimpleFSDP under PyTorch's own options. The job needs no tracelens, but Inductor's schedulers are only imitated."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from tracelens.analysis import Analysis
+from tracelens.model.plan import Plan, plan_fields
+from tracelens.schemes.lines import TORCHTITAN_KEEPS
+from tracelens.schemes.scheme import SCHEDULE_DOUBT, applying, cap_bytes
+from tracelens.schemes.simple_fsdp import LAST_MICRO_BATCH, SimpleFsdp
+from tracelens.schemes.trials import Trials
+from tracelens.training.inductor_options import inductor_options, needs_any_pass
+from tracelens.whatif import Edit, Prediction, packing
+from tracelens.whatif.costs import Costs
+from tracelens.whatif.layout import Arrangement, Site
+from tracelens.whatif.placement import (
+    IN_PLACE,
+    ONE_BUCKET,
+    WHOLE_REGION,
+    Load,
+    as_schedule,
+    gather_steps,
+    issue_stations,
+    reduction_steps,
+    wait_stations,
+)
+from tracelens.whatif.regions import Region
+
+# The overlap scheduler's control dependencies undo fusion. With the CPU's fusion rules that tripled the time of the
+# generated kernels; for Triton it is unknown, so the expected factor is the geometric middle.
+UNFUSED = (3.0, 1.7, 1.0)
+CAP_FUNCTION = """\
+from functools import partial
+
+def bucket_cap(mb, index):  # bound with partial, so that the compile cache sees the size
+    return mb
+"""
+
+
+class InductorOptions(SimpleFsdp):
+    @classmethod
+    def fits(cls, analysis: Analysis) -> bool:
+        return super().fits(analysis) and not analysis.run.first.info.joint_graph
+
+    @property
+    def doubt(self) -> float:
+        """The all-reduces between replicas might be hidden as well, or not."""
+        replicas = [t for region in self.recorded for t in region.sources["replica_reduction"]]
+        unmoved = sum(t.duration for t in replicas) / len(self.recording.ranks) / self.analysis.times.span
+        return 2 * SCHEDULE_DOUBT + unmoved
+
+    def completed(self, edit: Edit) -> Edit:
+        """Inductor packs again, and so differently, once the graph has changed."""
+        changes_graph = edit.reschedules or edit.bf16_reduce or edit.keep_parameters
+        return self.with_recorded_settings(edit) if changes_graph else edit
+
+    def imitation(self, edit: Edit) -> Edit | None:
+        return Edit(reorder=True) if self.reordered and self.completed(edit).reorder else None
+
+    def arrange(self, twins: Sequence[Site], edit: Edit, costs: Costs) -> Arrangement:
+        region, end = twins[0].region, len(twins[0].region.places) - 1
+        pack = partial(packing.up_to, cap=partial(cap_bytes, edit))
+        gathered, reduced = pack(region.slots["gather"]), pack(region.slots["reduction"])
+        overlap_scheduler = bool(edit.reorder) and not self.run.on_cpu
+        if overlap_scheduler and not gathered:  # it finds the group of FSDP's reductions through the gathers
+            reduced = [[member] for bucket in reduced for member in bucket]
+        gathers = packing.loads(region, "gather", gathered)
+        reductions = packing.loads(region, "reduction", reduced, with_replicas=False)
+        if overlap_scheduler:
+            issues, waits = _just_in_time(region, gathers, reductions, costs)
+        else:  # the scheduler passes issue a graph's gathers at its start, and await a reduction after the next
+            issues = issue_stations(gathers, WHOLE_REGION if edit.reorder else IN_PLACE)
+            waits = wait_stations(reductions, ONE_BUCKET if edit.reorder else IN_PLACE, end)
+        schedule = as_schedule(region, gather_steps(gathers, issues) + reduction_steps(reductions, waits, None))
+        return Arrangement(schedule, unfused=UNFUSED if overlap_scheduler and not self.reordered else (1, 1, 1))
+
+    def best_edit(self, trials: Trials, portable: Edit | None) -> Edit | None:
+        bucketed = trials.middle_of_plateau(Edit(bucket_mb=cap, reorder=True) for cap in self.bucket_caps())
+        return trials.simplest([bucketed, Edit(reorder=True)])
+
+    def caveats(self, edit: Edit) -> Sequence[str]:
+        completed = self.completed(edit)
+        inferred = completed.bucket_mb and not edit.rebuckets and not self.earlier_plan
+        return applying(
+            (completed.reorder, "Inductor chooses the order, and tracelens only imitates it, so this is less sure."),
+            (
+                inferred,
+                f"The run's cap of {completed.bucket_mb or 0:g} MiB is inferred from its buckets, and repeated.",
+            ),
+            (
+                edit.reschedules and any(region.slots["replica_reduction"] for region in self.recorded),
+                "PyTorch's options do not bucket the all-reduces between replicas, so those are left where they were.",
+            ),
+            (edit.reduce_last_only, LAST_MICRO_BATCH),
+        )
+
+    def plan(self, edit: Edit, prediction: Prediction | None) -> Plan:
+        plan = super().plan(self.completed(edit), prediction)
+        groups = self.earlier_plan.module_groups if self.earlier_plan and not edit.rebuckets else ()
+        return msgspec.structs.replace(plan, module_groups=groups)
+
+    def lines(self, edit: Edit) -> list[str]:
+        if not (edit.reschedules or edit.bf16_reduce or edit.keep_parameters):
+            return []
+        is_torchtitan = self.run.first.info.trainer == "torchtitan"
+        return [inductor_snippet(self.plan(edit, None)), TORCHTITAN_KEEPS * (edit.keep_parameters and is_torchtitan)]
+
+
+def _just_in_time(
+    region: Region, gathers: list[Load], reductions: list[Load], costs: Costs
+) -> tuple[list[int], list[int]]:
+    """The overlap scheduler gives each collective as much compute to hide behind as its time, and no more."""
+
+    def time(load: Load) -> float:
+        return costs.time(region.slots[load.operation][load.members[0]].source, load.size, True)
+
+    times, issues, waits = region.times, [], []
+    latest = times[-1]
+    for load in reversed(gathers):
+        latest = min(latest, times[load.first]) - time(load)
+        issues.append(max(min(bisect_right(times, latest) - 1, load.first), 0))
+    done = times[0]
+    for load in reductions:
+        done = max(done, times[load.last]) + time(load)
+        waits.append(min(max(bisect_right(times, done), load.last), len(times) - 1))
+    return issues[::-1], waits
+
+
+def inductor_snippet(plan: Plan) -> str:
+    """Lines to paste in place of `model = torch.compile(model)`. Empty if the plan changes no option."""
+    if needs_any_pass(plan):
+        fields = msgspec.json.decode(msgspec.json.encode(plan_fields(msgspec.structs.replace(plan, prediction=None))))
+        entries = {name: repr(value) for name, value in fields.items() if value not in (None, [])}
+        return f"import tracelens\n\n{_compile_call(entries, 'tracelens.compile_options({', '})')}"
+    options = inductor_options(plan)
+    if not options:
+        return ""
+    call = _compile_call({name: _source(value) for name, value in options.items()}, "{", "}")
+    return f"{CAP_FUNCTION}\n{call}" if any(isinstance(value, partial) for value in options.values()) else call
+
+
+def _compile_call(entries: dict[str, str], opening: str, closing: str) -> str:
+    lines = "".join(f'    "{name}": {source},\n' for name, source in entries.items())
+    return f"model = torch.compile(model, options={opening}\n{lines}{closing})"
+
+
+def _source(value: object) -> str:
+    if isinstance(value, partial):
+        return f"partial(bucket_cap, {value.args[0]!r})"
+    if isinstance(value, list):
+        return "[\n" + "".join(f"        {_source(item)},\n" for item in value) + "    ]"
+    return f'"{value}"' if isinstance(value, str) else repr(value)

@@ -1,0 +1,41 @@
+"""Why a run has no collectives to reschedule, and what would change that."""
+
+import polars as pl
+
+from tracelens.analysis import Analysis
+from tracelens.model.terms import SCALARS
+from tracelens.model.units import count
+
+CUDA_GRAPHS_OFF = (
+    "In torchtitan 0.4.0 set `config.training.disable_cuda_graphs = True`. In torchtitan 0.3.0 pass "
+    "`--training.disable_cuda_graphs`, and for its graph trainer also `--compile.disable_passes cudagraph_pass`. "
+    'With torch.compile, leave out `mode="reduce-overhead"`'
+)
+
+
+def why_nothing_moves(analysis: Analysis) -> str:
+    """A clause, and after it the remedy, without the last full stop."""
+    rows = analysis.collectives_of(analysis.typical.ranks[0]).filter(step=analysis.typical.step)
+    bulky = rows.filter((pl.col("payload") > SCALARS).fill_null(True))
+    if bulky.is_empty():
+        return "the step's collectives hold only a few numbers each" if len(rows) else "the step has no collectives"
+    if unsized := len(bulky.filter(pl.col("payload").is_null())):
+        which = f"{unsized:,} of the step's {count(len(rows), 'collective')}"
+        if bulky["replayed"].any():
+            return (
+                f"{which} are replayed from a CUDA graph, which hides their sizes. "
+                f"Record once with CUDA graphs off. {CUDA_GRAPHS_OFF}"
+            )
+        return f"{which} have no size in the trace. Record again with record_shapes=True"
+    purposes = sorted(set(bulky["purpose"].cast(pl.String)))
+    if "unknown" in purposes:
+        return (
+            "the trace does not show which collectives move parameters or gradients. "
+            "Name their process group with --mesh, or record with tracelens.capture"
+        )
+    if "gradients" in purposes or "parameters" in purposes:
+        return (
+            "the trace does not show the wrapper or the graph that issues the parameters' collectives. "
+            "Name it with --flavour, or record with tracelens.capture"
+        )
+    return f"the step's collectives carry only {' and '.join(purposes)}, and a schedule moves parameters and gradients"

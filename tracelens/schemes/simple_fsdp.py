@@ -1,0 +1,115 @@
+"""What the two schemes for SimpleFSDP share: its collectives are nodes of compiled graphs."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from math import ceil
+
+import msgspec
+
+from tracelens.model.plan import Plan
+from tracelens.model.terms import Flavour, Phase
+from tracelens.model.units import MIB
+from tracelens.schemes.lines import torchtitan_settings
+from tracelens.schemes.scheme import ROUND_CAPS, Scheme, grouped
+from tracelens.whatif import Edit, Prediction
+from tracelens.whatif.overheads import Copies
+from tracelens.whatif.regions import Region, as_listed, even_pieces, read_region
+from tracelens.whatif.step_graph import Point, StepGraph, Transfer
+
+LAST_MICRO_BATCH = "SimpleFSDP reduces inside its backward graph, and no option turns that off."
+LOW_CONTENTION = (
+    "# It needs all ranks of the group on one node, at least 16 MiB a rank in each bucket, and the overlap scheduler.\n"
+    "model = torch.compile(model, options={\n"
+    '    "aten_distributed_optimizations.enable_overlap_scheduling": True,\n'
+    '    "aten_distributed_optimizations.enable_low_contention_collectives": True,\n'
+    "})"
+)
+
+
+class SimpleFsdp(Scheme):
+    flavours = (Flavour.SIMPLE_FSDP,)
+    reduces_on_request = False
+    overlaps_by_itself = False
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether the graph runs without `torch.compile`, as in torchtitan's graph trainer."""
+        return self.run.first.info.joint_graph
+
+    @property
+    def copies(self) -> Copies:
+        return Copies(out_at_wait=self.is_joint)
+
+    def read_regions(self, graph: StepGraph, movable: list[Transfer]) -> list[Region]:
+        in_graphs = [transfer for transfer in movable if transfer.region is not None]
+        calls = grouped(in_graphs, "region") if in_graphs else grouped(movable, "micro_batch")
+        split = partial(_members, parameters=self.run.ranks[graph.rank].info.parameters)
+        return [read_region(graph, transfers, _call_around(graph, transfers), split) for transfers in calls]
+
+    def twin_key(self, region: Region) -> object:
+        return region.signature
+
+    @cached_property
+    def reordered(self) -> bool:
+        return any(region.reordered for region in self.recorded)
+
+    @cached_property
+    def recorded_cap(self) -> float | None:
+        """MiB; the cap that would have given the recorded buckets. None for an unbucketed run."""
+        if self.earlier_plan and self.earlier_plan.bucket_mb:
+            return self.earlier_plan.bucket_mb
+        slots = (slot for region in self.recorded for name in ("gather", "reduction") for slot in region.slots[name])
+        largest = max((slot.source.size for slot in slots if slot.packed), default=0) / MIB
+        return next((cap for cap in ROUND_CAPS if cap >= largest), ceil(largest)) if largest else None
+
+    def with_recorded_settings(self, edit: Edit) -> Edit:
+        """The edit, with what it leaves open taken from the run."""
+        earlier = self.earlier_plan
+        if not edit.rebuckets:
+            edit = replace(
+                edit, bucket_mb=self.recorded_cap, first_buckets_mb=earlier.first_buckets_mb if earlier else ()
+            )
+        if edit.reorder is None and (earlier.reorder if earlier else self.reordered):
+            edit = replace(edit, reorder=True)
+        return edit
+
+    def plan(self, edit: Edit, prediction: Prediction | None) -> Plan:
+        plan = super().plan(edit, prediction)
+        if self.earlier_plan or self.is_joint or not (self.recorded_cap or self.reordered):
+            return plan
+        # The run may follow a plan that was not captured. To ask for what it does already changes nothing.
+        gathers, reductions = ([t for r in self.recorded for t in r.sources[name]] for name in ("gather", "reduction"))
+        keeps = gathers and reductions and all(transfer.phase is Phase.FORWARD for transfer in gathers)
+        narrow = {transfer.dtype for transfer in reductions} == {"bf16"}
+        return msgspec.structs.replace(
+            plan,
+            reshard_after_forward=False if keeps else plan.reshard_after_forward,
+            reduce_dtype="bfloat16" if narrow else plan.reduce_dtype,
+        )
+
+    @property
+    def own_group_lines(self) -> str | None:
+        return torchtitan_settings({"compile.enable_fsdp_ag_rs_overlap": True}) if self.is_joint else None
+
+    @property
+    def low_contention_lines(self) -> str | None:
+        axes = {source.axis for region in self.recorded for source in region.sources["gather"]}
+        return None if self.is_joint or any(map(self.analysis.topology.crosses_nodes, axes)) else LOW_CONTENTION
+
+
+def _call_around(graph: StepGraph, transfers: list[Transfer]) -> tuple[Point, Point] | None:
+    """The first compiled call that holds their issues. A wait cannot sink out of it, nor a gather rise."""
+    first, last = transfers[0].issue.position, transfers[-1].issue.position
+    calls = (call for call in graph.compiled_calls if call[0].position <= first and last <= call[1].position)
+    return next(calls, None)
+
+
+def _members(transfers: list[Transfer], parameters: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Where none are listed, a bucket that is larger than any parameter is cut into pieces of the average matrix."""
+    payloads = [transfer.size for transfer in transfers]
+    if any(t.members for t in transfers) or not payloads or len(parameters) < 2 * len(payloads) or not sum(parameters):
+        return as_listed(transfers)
+    scale = sum(payloads) / sum(parameters)
+    matrices = [count for count in parameters if count > sum(parameters) / len(parameters) / 10]
+    piece, largest = max(int(scale * sum(matrices) / len(matrices)), 1), scale * max(parameters)
+    return [even_pieces(payload, piece) if payload > 1.2 * largest else (payload,) for payload in payloads]

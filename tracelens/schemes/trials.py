@@ -1,0 +1,42 @@
+"""Settings, compared by a quick simulation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tracelens.whatif import Edit, Predictor
+
+PLATEAU = 0.015  # of the step: schedules this close to the best are as good
+
+
+@dataclass(frozen=True)
+class Trial:
+    edit: Edit
+    ratio: float  # from one rank and one step
+    fits: bool
+
+
+class Trials:
+    def __init__(self, predictor: Predictor, budget: int) -> None:
+        self.predictor, self._budget = predictor, budget
+        self.tried: dict[Edit, Trial] = {}
+
+    def of(self, edit: Edit) -> Trial:
+        if edit not in self.tried:
+            ratio, memory = self.predictor.quick_ratio(edit)
+            self.tried[edit] = Trial(edit, ratio, memory <= self._budget)
+        return self.tried[edit]
+
+    def middle_of_plateau(self, edits: Iterable[Edit]) -> Edit | None:
+        """Among sizes that are as good as the best, the middle one is furthest from where the model could be wrong."""
+        fitting = [trial for trial in map(self.of, edits) if trial.fits]
+        best = min((trial.ratio for trial in fitting), default=0)
+        plateau = [trial for trial in fitting if trial.ratio <= best + PLATEAU]
+        return plateau[len(plateau) // 2].edit if plateau else None
+
+    def simplest(self, edits: Iterable[Edit | None]) -> Edit | None:
+        """The edits come simplest first. A later one has to be clearly better."""
+        chosen = None
+        for trial in (self.of(edit) for edit in edits if edit):
+            if trial.fits and (chosen is None or trial.ratio < chosen.ratio - PLATEAU):
+                chosen = trial
+        return chosen.edit if chosen else None

@@ -1,0 +1,134 @@
+"""Which buffers of a region are alive when, and what a schedule does to the step's peak.
+
+Time is counted in ticks: tick 2s holds the actions at station s, and tick 2s + 1 the compute that follows them.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tracelens.model.intervals import Ints, ints
+from tracelens.model.schedule import GraphSchedule, Operation
+from tracelens.whatif.overheads import Copies
+from tracelens.whatif.packing import as_recorded
+from tracelens.whatif.regions import Region
+from tracelens.whatif.step_graph import Floats, StepGraph
+
+# A replica reduction works in the buffer of its gradient, which the reduction's own span covers.
+HOLDING: tuple[Operation, ...] = ("gather", "reduction")
+
+
+class Span(NamedTuple):
+    """A bucket in flight, between two stations."""
+
+    operation: Operation
+    members: tuple[int, ...]
+    issue: int
+    wait: int
+
+
+def spans_of(region: Region, schedule: GraphSchedule) -> list[Span]:
+    spans, issued, station = [], {}, 0
+    for action in schedule.actions:
+        station = max(station, region.station_of[action.place])
+        if action.verb == "issue":
+            issued[action.bucket] = station
+        else:
+            bucket = schedule.buckets[action.bucket]
+            spans.append(Span(bucket.operation, bucket.members, issued[action.bucket], station))
+    return spans
+
+
+def recorded_spans(region: Region, operation: Operation) -> list[Span]:
+    spans, slots = [], region.slots[operation]
+    for members in as_recorded(slots):
+        source, stations = slots[members[0]].source, [region.stations[operation][member] for member in members]
+        if operation == "gather":
+            wait = min(stations)
+            issue = min(region.nearest_station(source.issue, wait), wait)
+        else:
+            issue = max(stations)
+            wait = max(region.nearest_station(source.wait or region.end, issue), issue)
+        spans.append(Span(operation, tuple(members), issue, wait))
+    return spans
+
+
+class Liveness:
+    def __init__(self, region: Region, copies: Copies) -> None:
+        self._region, self._copies, self._ticks = region, copies, 2 * len(region.places)
+        self._sizes = {name: np.array([slot.size for slot in region.slots[name]], np.float64) for name in HOLDING}
+        self._stations = {name: ints(region.stations[name]) for name in HOLDING}
+        self._shards = np.array([slot.size / slot.source.ranks for slot in region.slots["reduction"]])
+        # A gathered parameter is let go when the compute reaches the next one.
+        positions = ints([region.point(place).position for place in region.places])
+        uses = np.r_[np.sort(self._stations["gather"]), len(region.places) - 1]
+        later = np.searchsorted(positions[uses[:-1]], positions[self._stations["gather"]], "right")
+        self._released = uses[later]
+        self._recorded = {name: self._live(name, recorded_spans(region, name)) for name in HOLDING}
+        self.recorded: Floats = self._recorded["gather"] + self._recorded["reduction"]
+        self.rest = self._rest(region.graph, positions)
+
+    def _rest(self, graph: StepGraph, positions: Ints) -> Floats:
+        """All other memory at each tick. Without memory events it is taken to be the same throughout."""
+        if graph.allocated is None:
+            return np.zeros(self._ticks)
+        # While a collective is being issued, its buffer exists already.
+        allocated = np.r_[np.where(graph.owners < 0, graph.allocated, 0), 0]
+        most = np.where(np.diff(positions) > 0, np.maximum.reduceat(allocated, positions)[:-1], 0)
+        rest = np.r_[np.where(most > 0, most - self.recorded[1:-1:2], -np.inf), -np.inf]
+        seen = np.flatnonzero(rest > -np.inf)
+        if not len(seen):
+            return np.full(self._ticks, float(graph.allocated[min(positions[0], len(graph.allocated) - 1)]))
+        rest = np.interp(np.arange(len(rest)), seen, rest[seen])
+        return np.asarray(np.c_[np.minimum(rest, np.r_[rest[0], rest[:-1]]), rest].ravel())
+
+    def live(self, spans: Iterable[Span]) -> Floats:
+        """Bytes at each tick. An operation with no spans stays as recorded."""
+        listed, total = list(spans), np.zeros(self._ticks)
+        for name in HOLDING:
+            same = [span for span in listed if span.operation == name]
+            total += self._live(name, same) if same else self._recorded[name]
+        return total
+
+    def _live(self, operation: Operation, spans: list[Span]) -> Floats:
+        if not spans or not self._copies.allocates:
+            return np.zeros(self._ticks)
+        members = ints([member for span in spans for member in span.members])
+        counts = ints([len(span.members) for span in spans])
+        issue, wait = (np.repeat(2 * ints(column), counts) for column in list(zip(*spans, strict=True))[2:])
+        sizes, own = self._sizes[operation][members], 2 * self._stations[operation][members]
+        copied = np.repeat(counts > 1, counts) | self._copies.always
+
+        def of_bucket(values: Ints) -> Ints:
+            return np.repeat(np.maximum.reduceat(values, np.cumsum(counts) - counts), counts)
+
+        if operation == "reduction":
+            gradients = (own - 1, np.where(copied, issue, wait), sizes)
+            results = (issue, np.full(len(own), self._ticks - 1), self._shards[members])
+            return self._summed(gradients, (issue, wait, sizes * copied), results)
+        released = 2 * self._released[members] - 1
+        released = of_bucket(released) if self._copies.always else released
+        unpacked, emptied = (wait, wait) if self._copies.out_at_wait else (own, of_bucket(own))
+        return self._summed((np.where(copied, unpacked, issue), released, sizes), (issue, emptied, sizes * copied))
+
+    def _summed(self, *buffers: tuple[Ints, Ints, Floats]) -> Floats:
+        """Each buffer has its first tick, its last tick and its bytes."""
+        first, last, sizes = (np.concatenate(column) for column in zip(*buffers, strict=True))
+        changes = np.bincount(first, sizes, self._ticks + 1) - np.bincount(
+            np.maximum(last, first) + 1, sizes, self._ticks + 1
+        )
+        return np.cumsum(changes[:-1], dtype=np.float64)
+
+    def peak(self, live: Floats) -> float:
+        return float((self.rest + live).max())
+
+
+def peak_outside(graph: StepGraph, regions: Iterable[Region]) -> float:
+    """The most that was allocated where no schedule has a say."""
+    if graph.allocated is None:
+        return 0.0
+    outside = graph.allocated.copy()
+    for region in regions:
+        outside[region.start.position : region.end.position + 1] = 0
+    return float(outside.max())
