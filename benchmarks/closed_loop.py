@@ -1,42 +1,49 @@
-"""Do predictions come true? Record the example trainer, apply the recommended plan, and time both.
+"""Do predictions come true? Record a model, apply the recommended plan, and time both. It needs a quiet machine.
 
-Example: python -m benchmarks.closed_loop --sweep
+Example: python -m benchmarks.closed_loop --models small titan --rates 1000
 """
 
 import argparse
 import gzip
 import json
 import math
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import torch
+from torch import distributed
+
 from fixtures.trainer.model import SHAPES
-from fixtures.trainer.ranks import run_ranks
-from fixtures.trainer.timing import TRACED_STEPS, Timing, time_interleaved
-from fixtures.trainer.train import Setup, train
+from fixtures.trainer.ranks import ROOT, run_ranks
+from fixtures.trainer.timing import Timing, time_interleaved
+from fixtures.trainer.train import Recordable, Setup, Trainer
 from tracelens import TracelensError
 from tracelens.model.plan import Plan, read_plan, write_plan
-from tracelens.model.terms import Flavour
 
-BASELINE = "unbucketed"
-RECORDED_STEPS = 9
-SWEEP_MB = (1, 4, 16)
+TITAN_MODELS = ("titan", "titan-unbucketed")
+DEFAULT_MODELS = ("small", "wide", "titan", "gpt", "mixer")
+DEFAULT_RATES = (500.0, 1500.0)
+UNPLANNED, PORTABLE, EXACT = "unplanned", "version 1", "exact"
+WARM_UP_STEPS = 3
+RECORDED_STEPS = 7
 LOSS_TOLERANCE = 1e-5  # relative: another fusion may round differently
 ISSUED = re.compile(r"_c10d_functional::(all_gather|reduce_scatter)")
 COLUMNS = (
     "model",
     "link",
-    "schedule",
-    "collectives, predicted / run",
-    "before, ms",
+    "plan",
+    "collectives, planned / run",
+    "unplanned, ms",
     "predicted, ms",
     "measured, ms (quartiles)",
     "step time",
@@ -46,163 +53,199 @@ COLUMNS = (
 
 
 @dataclass(frozen=True)
-class Candidate:
-    plan: Plan
-    ratio: float | None = None  # predicted step time / the baseline's
-    collectives: int | None = None
-
-
-@dataclass(frozen=True)
 class Case:
-    shape: str
-    link_mbit: float | None
+    model: str
+    link_mbit: float  # 0 for loopback
+    rounds: int
+    folder: Path
+    released: Path | None = None  # a checkout whose recommendation is the version 1 plan
 
     @property
     def link(self) -> str:
         return f"{self.link_mbit:g} Mbit/s" if self.link_mbit else "loopback"
 
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    unplanned: Timing
+    planned: Timing
+    collectives: int  # that one step issued
+
     @property
-    def folder(self) -> str:
-        return f"{self.shape}-{self.link_mbit:g}mbit" if self.link_mbit else f"{self.shape}-loopback"
+    def measured_ms(self) -> float:
+        return statistics.median(self.planned.step_ms)
+
+    @property
+    def predicted_ms(self) -> float | None:
+        """A prediction is a ratio. It is applied to the unplanned step as timed here, with the profiler off."""
+        return self.plan.prediction and self.plan.prediction.ratio * statistics.median(self.unplanned.step_ms)
+
+    @property
+    def error(self) -> float | None:
+        return self.predicted_ms and self.predicted_ms / self.measured_ms - 1
 
 
-def ask(*arguments: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "tracelens", *map(str, arguments), "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+def ask(*arguments: object, checkout: Path = ROOT) -> dict[str, Any]:
+    command = [sys.executable, "-m", "tracelens", *map(str, arguments), "--json", "--no-cache"]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    result = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True, check=False)
     if result.returncode:
         raise TracelensError(f"`tracelens {arguments[0]}` failed: {' '.join(result.stderr.split())}")
     return json.loads(result.stdout)
 
 
-def chosen(trace: Path, folder: Path, given: Plan | None) -> Candidate | None:
-    """The given plan, else the recommended one. None if tracelens finds no schedule that gains."""
-    file = folder / "plan.json"
-    if given:
-        write_plan(given, file)
-    else:
-        (folder / "recommend.json").write_text(json.dumps(ask("recommend", trace, "--plan", file), indent=2))
-    if not file.exists():
-        return None
-    plan = read_plan(file)
-    if plan.prediction is None:
-        return Candidate(plan)
-    return Candidate(plan, plan.prediction.ratio, plan.prediction.collectives_per_step)
+def plan_file(case: Case, name: str) -> Path:
+    return case.folder / f"{name.replace(' ', '-')}.json"
 
 
-def swept(trace: Path) -> Iterator[tuple[str, Candidate]]:
-    for bucket_mb in SWEEP_MB:
-        for flags in ([], ["--reorder"]):
-            answer = ask("predict", trace, "--bucket-mb", bucket_mb, *flags)
-            plan = Plan(flavour=Flavour.SIMPLE_FSDP, on_cpu=True, bucket_mb=float(bucket_mb), reorder=bool(flags))
-            name = f"bucket{bucket_mb}{'-reorder' if flags else ''}"
-            yield name, Candidate(plan, answer["ratio"], answer["collectives_per_step"])
-
-
-def measure(case: Case, given: Plan | None, sweep: bool, rounds: int, output: Path) -> Iterator[list[str]]:
-    """The table's rows for one model on one link."""
-    folder = output / case.folder
-    trace = folder / "recorded"
-    run_ranks(partial(train, Setup(case.shape), RECORDED_STEPS, trace), case.link_mbit)
-    candidates = {}
-    if candidate := chosen(trace, folder, given):
-        candidates["given" if given else "recommended"] = candidate
-    else:
-        yield [case.shape, case.link, "none recommended", *[""] * (len(COLUMNS) - 3)]
-    if sweep:
-        candidates.update(swept(trace))
-    if not candidates:
+def write_plans(case: Case, trace: Path) -> None:
+    """Each file is absent if there is no such plan."""
+    exact = plan_file(case, EXACT)
+    (case.folder / "recommend.json").write_text(json.dumps(ask("recommend", trace, "--plan", exact), indent=2))
+    recommended = read_plan(exact) if exact.exists() else None
+    if recommended and recommended.schedule is None:
+        exact.unlink()
+    if case.model in TITAN_MODELS:  # its graph trainer never reads Inductor's options
         return
-
-    setups = {BASELINE: Setup(case.shape)} | {name: Setup(case.shape, plan=c.plan) for name, c in candidates.items()}
-    timings = run_ranks(partial(time_interleaved, setups, rounds, folder), case.link_mbit)
-    kept = {name: asdict(timing) | {"collectives": collectives_run(folder / name)} for name, timing in timings.items()}
-    for name, candidate in candidates.items():
-        kept[name] |= {"predicted_ratio": candidate.ratio, "predicted_collectives": candidate.collectives}
-    (folder / "measured.json").write_text(json.dumps({"version": 1, "schedules": kept}, indent=2))
-    for name, candidate in candidates.items():
-        label = f"{name}: " if name in ("given", "recommended") else ""
-        figures = compared(candidate, timings[BASELINE], timings[name], kept[name]["collectives"])
-        yield [case.shape, case.link, label + described(candidate.plan), *figures]
+    if case.released:
+        ask("recommend", trace, "--plan", plan_file(case, PORTABLE), checkout=case.released)
+    elif recommended:
+        prediction = None if recommended.schedule else recommended.prediction
+        portable = msgspec.structs.replace(recommended, schedule=None, prediction=prediction)
+        write_plan(portable, plan_file(case, PORTABLE))
 
 
-def collectives_run(trace: Path) -> float:
-    """Counted without tracelens. A stale compile cache, or an option without effect, shows here."""
-    events = json.loads(gzip.decompress((trace / "rank0.json.gz").read_bytes()))["traceEvents"]
-    return sum(bool(ISSUED.match(event["name"])) for event in events) / TRACED_STEPS
+def start(model: str, plan: Plan | None) -> Recordable:
+    build = import_module("fixtures.trainer.titan").TitanTrainer if model in TITAN_MODELS else Trainer
+    trainer = build(Setup(model, plan=plan))
+    for _ in range(WARM_UP_STEPS):
+        trainer.step()
+    return trainer
 
 
-def described(plan: Plan) -> str:
-    caps = [*plan.first_buckets_mb, plan.bucket_mb] if plan.bucket_mb else []
-    parts = {
-        f"{' then '.join(f'{cap:g}' for cap in caps)} MiB": caps,
-        f"{len(plan.module_groups)} module groups": plan.module_groups,
-        "reorder": plan.reorder,
-        "weights kept": plan.reshard_after_forward is False,
-        f"{plan.reduce_dtype} reductions": plan.reduce_dtype,
+def run_case(case: Case) -> dict[str, Outcome]:
+    """What each rank runs. One pair of processes records, plans and times, so nothing is compiled twice."""
+    torch._dynamo.config.recompile_limit = 8  # the trainers share one `forward`
+    trainers = {UNPLANNED: start(case.model, None)}
+    trainers[UNPLANNED].record(case.folder / UNPLANNED, RECORDED_STEPS, skip=2)
+    distributed.barrier()
+    if distributed.get_rank() == 0:
+        write_plans(case, case.folder / UNPLANNED)
+    distributed.barrier()
+    plans = {name: read_plan(file) for name in (PORTABLE, EXACT) if (file := plan_file(case, name)).exists()}
+    if not plans:
+        return {}
+    for name, plan in plans.items():
+        trainers[name] = start(case.model, plan)
+        trainers[name].record(plan_file(case, name).with_suffix(""), steps=2, skip=1)
+    timings = time_interleaved(trainers, case.rounds)
+    return {
+        name: Outcome(plan, timings[UNPLANNED], timings[name], collectives_run(plan_file(case, name).with_suffix("")))
+        for name, plan in plans.items()
     }
-    return ", ".join(text for text, applies in parts.items() if applies) or "unchanged"
 
 
-def compared(candidate: Candidate, before: Timing, after: Timing, collectives: float) -> list[str]:
-    """A prediction is a ratio. It is applied to the baseline as timed here, with the profiler off."""
-    before_ms = statistics.median(before.step_ms)
-    low, after_ms, high = statistics.quantiles(after.step_ms, method="inclusive")
-    predicted_ms = None if candidate.ratio is None else candidate.ratio * before_ms
+def collectives_run(trace: Path) -> int:
+    """Counted without tracelens. A stale compile cache, or an option without effect, shows here."""
+    names = [
+        event["name"] for event in json.loads(gzip.decompress((trace / "rank0.json.gz").read_bytes()))["traceEvents"]
+    ]
+    return sum(bool(ISSUED.match(name)) for name in names) // sum(name.startswith("ProfilerStep#") for name in names)
+
+
+def figures(outcome: Outcome) -> list[str]:
+    schedule, unplanned_ms = outcome.plan.schedule, statistics.median(outcome.unplanned.step_ms)
+    low, _, high = statistics.quantiles(outcome.planned.step_ms, method="inclusive")
     return [
-        f"{'none' if candidate.collectives is None else candidate.collectives} / {collectives:g}",
-        f"{before_ms:.0f}",
-        "none" if predicted_ms is None else f"{predicted_ms:.0f}",
-        f"{after_ms:.0f} ({low:.0f}-{high:.0f})",
-        f"{after_ms / before_ms - 1:+.0%}",
-        "" if predicted_ms is None else f"{predicted_ms / after_ms - 1:+.1%}",
-        loss_verdict(before.losses, after.losses),
+        f"{sum(len(graph.buckets) for graph in schedule.graphs) if schedule else 'any'} / {outcome.collectives}",
+        f"{unplanned_ms:.0f}",
+        "none" if outcome.predicted_ms is None else f"{outcome.predicted_ms:.0f}",
+        f"{outcome.measured_ms:.0f} ({low:.0f}-{high:.0f})",
+        f"{outcome.measured_ms / unplanned_ms - 1:+.0%}",
+        "" if outcome.error is None else f"{outcome.error:+.1%}",
+        loss_verdict(outcome.unplanned.losses, outcome.planned.losses),
     ]
 
 
 def loss_verdict(before: list[float], after: list[float]) -> str:
-    for step, (expected, seen) in enumerate(zip(before, after, strict=True)):
+    """The unplanned trainer has run more steps, since it was recorded for longer."""
+    for step, (expected, seen) in enumerate(zip(before, after, strict=False)):
         if not math.isclose(expected, seen, rel_tol=LOSS_TOLERANCE):
             return f"differs from step {step}: {seen:.6g} against {expected:.6g}"
     return "unchanged"
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plan", type=Path, metavar="FILE", help="apply this plan in place of the recommended one")
-    parser.add_argument("--sweep", action="store_true", help=f"also try {SWEEP_MB} MiB, with and without reordering")
-    parser.add_argument("--link-mbit", type=float, default=1000, metavar="RATE", help="in Mbit/s (default: 1000)")
-    parser.add_argument("--links", nargs="+", choices=("loopback", "limited"), default=["loopback", "limited"])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["small", "wide"])
-    parser.add_argument("--rounds", type=int, default=11, help="timed steps of each schedule (default: 11)")
-    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for traces and times (default: a new one)")
-    given = parser.parse_args()
-    if given.rounds < 2 or not 0 < given.link_mbit < math.inf:
-        parser.error("--rounds must be at least 2, and --link-mbit above 0")
-    if given.output and given.output.exists() and (not given.output.is_dir() or any(given.output.iterdir())):
-        parser.error(f"{given.output}: is not an empty folder")
-    return given
-
-
-def run(given: argparse.Namespace) -> None:
-    plan = read_plan(given.plan) if given.plan else None
-    output = given.output or Path(tempfile.mkdtemp(prefix="tracelens-closed-loop-"))
+def report(results: dict[Case, dict[str, Outcome]]) -> str:
     rows = [list(COLUMNS), ["---"] * len(COLUMNS)]
-    try:
-        for shape in dict.fromkeys(given.shapes):
-            for link in dict.fromkeys(given.links):
-                case = Case(shape, given.link_mbit if link == "limited" else None)
-                print(f"measuring {shape} on {case.link}, into {output / case.folder}", file=sys.stderr)
-                rows.extend(measure(case, plan, given.sweep, given.rounds, output))
-    finally:  # what was measured before a failure is still worth having
-        if rows[2:]:
-            table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-            print(table, end="")
-            (output / "table.md").write_text(table)
+    for case, outcomes in results.items():
+        rows += [[case.model, case.link, name, *figures(outcome)] for name, outcome in outcomes.items()]
+        if EXACT not in outcomes:
+            rows.append([case.model, case.link, "no exact plan was recommended", *[""] * (len(COLUMNS) - 3)])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    exact = [outcomes for outcomes in results.values() if EXACT in outcomes]
+    if errors := [abs(outcomes[EXACT].error) for outcomes in exact if outcomes[EXACT].error is not None]:
+        lines += [
+            "",
+            f"Exact plans ({len(errors)}): mean error {statistics.mean(errors):.1%}, worst {max(errors):.1%}.",
+        ]
+    if changes := [each[EXACT].measured_ms / each[PORTABLE].measured_ms - 1 for each in exact if PORTABLE in each]:
+        lines.append(
+            f"Their step time against version 1 plans ({len(changes)}): "
+            f"mean {statistics.mean(changes):+.1%}, worst {max(changes):+.1%}."
+        )
+    return "\n".join(lines) + "\n"
+
+
+def measure(case: Case) -> dict[str, Outcome]:
+    case.folder.mkdir(parents=True)
+    outcomes = run_ranks(partial(run_case, case), case.link_mbit)
+    timings = {name: asdict(outcome.planned) for name, outcome in outcomes.items()}
+    for outcome in outcomes.values():
+        timings[UNPLANNED] = asdict(outcome.unplanned)
+    (case.folder / "measured.json").write_text(json.dumps(timings, indent=2))
+    return outcomes
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=[*SHAPES, *TITAN_MODELS], default=DEFAULT_MODELS, help="to time")
+    parser.add_argument("--rates", nargs="+", type=float, default=DEFAULT_RATES, help="in Mbit/s; 0 is loopback")
+    parser.add_argument("--rounds", type=int, default=11, help="timed steps of each plan")
+    parser.add_argument("--released", type=Path, metavar="CHECKOUT", help="take version 1 plans from this checkout")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="for traces, plans and times; else a new one")
+    options = parser.parse_args()
+    if options.rounds < 2 or not all(0 <= rate < math.inf for rate in options.rates):
+        parser.error("--rounds must be at least 2, and --rates at least 0")
+    if options.released and not (options.released / "tracelens").is_dir():
+        parser.error(f"{options.released}: is not a checkout of tracelens")
+    if options.output and options.output.exists() and (not options.output.is_dir() or any(options.output.iterdir())):
+        parser.error(f"{options.output}: is not an empty folder")
+    return options
+
+
+def main() -> None:
+    """A case that fails is reported, and the others still run."""
+    options = parse_arguments()
+    output = (options.output or Path(tempfile.mkdtemp(prefix="tracelens-closed-loop-"))).absolute()
+    released = options.released and options.released.absolute()
+    cases = [
+        Case(model, rate, options.rounds, output / f"{model}-{rate:g}", released)
+        for model in dict.fromkeys(options.models)
+        for rate in dict.fromkeys(options.rates)
+    ]
+    results = {}
+    for case in cases:
+        print(f"measuring {case.model} on {case.link}, into {case.folder}", file=sys.stderr)
+        try:
+            results[case] = measure(case)
+        except TracelensError as error:
+            print(f"closed_loop: {case.model} on {case.link}: {error}", file=sys.stderr)
+        (output / "table.md").write_text(report(results))
+    print(report(results), end="")
+    sys.exit(0 if len(results) == len(cases) else 2)
 
 
 if __name__ == "__main__":
-    try:
-        run(parse_arguments())
-    except TracelensError as error:
-        print(f"closed_loop: {error}", file=sys.stderr)
-        sys.exit(2)
+    # The ranks unpickle their job by its module's name, and their own `__main__` is another module.
+    import_module("benchmarks.closed_loop").main()

@@ -3,7 +3,6 @@
 import random
 import warnings
 from collections import Counter
-from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -14,68 +13,14 @@ from tracelens.model.schedule import Action, Bucket, Member, Place
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
-from torch.distributed import _functional_collectives as collectives  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from fixtures.trainer import simple_fsdp  # noqa: E402
 from fixtures.trainer.schedules import one_bucket_ahead  # noqa: E402
 from tests.training.graphs import exact_plan, fake_ranks, random_buckets, trace, wild_schedule  # noqa: E402
+from tests.training.models import ELEMENTS, Awkward, Stack  # noqa: E402
 
-WIDTHS = [64, 128, 192, 320, 256, 448, 64, 384, 576]
-ELEMENTS = [inputs * outputs for inputs, outputs in pairwise(WIDTHS)]  # all differ
 KINDS = {"gather": "all_gather", "reduction": "reduce_scatter", "replica_reduction": "all_reduce"}
-
-
-class Stack(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(inputs, outputs, bias=False) for inputs, outputs in pairwise(WIDTHS))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = torch.sin(layer(x) * 2) + 1
-        return x.sum()
-
-
-class SumGradientOver(torch.autograd.Function):
-    @staticmethod
-    def forward(context, weight, group):
-        context.group = group
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(context, gradient):
-        return collectives.all_reduce(gradient, "sum", context.group), None
-
-
-class ParallelBlock(nn.Module):
-    """Sequence parallelism: activations are gathered and scattered, and the scale's gradient is all-reduced."""
-
-    def __init__(self, group):
-        super().__init__()
-        self.group = group
-        self.scale = nn.Parameter(torch.rand(32))
-        self.up, self.down = nn.Linear(32, 50), nn.Linear(50, 32, bias=False)  # 50 rows do not divide by 8
-
-    def forward(self, x):
-        whole = collectives.all_gather_tensor_autograd(x, 0, self.group) * SumGradientOver.apply(self.scale, self.group)
-        return collectives.reduce_scatter_tensor_autograd(self.down(self.up(whole).tanh()), "sum", 0, self.group)
-
-
-class Awkward(nn.Module):
-    """Tied weights, checkpointing, tensor parallelism and a loss in three chunks."""
-
-    def __init__(self, group):
-        super().__init__()
-        self.embedding = nn.Embedding(40, 32)
-        self.blocks = nn.ModuleList(ParallelBlock(group) for _ in range(2))
-        self.output = nn.Linear(32, 40, bias=False)
-        self.output.weight = self.embedding.weight
-
-    def forward(self, tokens):
-        x = self.blocks[1](checkpoint(self.blocks[0], self.embedding(tokens), use_reentrant=False))
-        return sum(self.output(chunk).float().logsumexp(-1).sum() for chunk in x.chunk(3))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -181,7 +126,7 @@ def test_without_names_the_order_within_a_bucket_is_free(stack):
             lambda members: (replace(members[0], elements=5), *members[1:]),
             r"gather 0 has 5 elements in the plan, and 8,192 in the graph \(layers.0.weight\)",
         ),
-        (lambda members: [Member(each.elements) for each in members[::-1]], "gather 0 has 221,184 elements"),
+        (lambda members: [Member(each.elements) for each in members[::-1]], "gather 0 has 184,320 elements"),
         (
             lambda members: [Member(each.elements, f"w{index}") for index, each in enumerate(members)],
             "the plan has a gather of 'w0', and the graph has none",
@@ -266,6 +211,16 @@ def test_the_reduction_dtype_reaches_tied_weights_and_replicas(awkward):
     module, _ = backward.run_under(exact_plan(wild_schedule(backward.lists, 0), reduce_dtype="bfloat16"))
     reductions = [node for node in module.graph.nodes if "reduce" in str(node.target) and "c10d" in str(node.target)]
     assert {node.meta["val"].dtype for node in reductions if tensor_group not in node.args} == {torch.bfloat16}
+
+
+def test_a_version_1_plan_fills_buckets_to_its_cap(stack):
+    plan = {"version": 1, "flavour": "SimpleFSDP", "on_cpu": True, "bucket_mb": 1, "reorder": True}
+    forward, backward = (graph.scheduled(tracelens.compile_options(plan)).calls for graph in stack)
+    # 1 MiB holds 262,144 elements, and backward meets the weights from the last.
+    gathered = sorted(call[2] for call in forward if call[0] == "issue")
+    reduced = sorted(call[2] for call in backward if call[:2] == ("issue", "reduce_scatter"))
+    assert gathered == sorted([sum(ELEMENTS[:4]), sum(ELEMENTS[4:7]), ELEMENTS[7]])
+    assert reduced == sorted([sum(ELEMENTS[5:]), sum(ELEMENTS[2:5]), sum(ELEMENTS[:2])])
 
 
 @pytest.mark.filterwarnings("ignore:tracelens")

@@ -19,6 +19,7 @@ from tracelens.model.files import atomic_write
 from tracelens.model.units import count
 from tracelens.training.facts import graph_facts, run_facts
 from tracelens.training.graph_watch import GraphWatch
+from tracelens.training.trace_metadata import publisher
 
 GZIP_LEVEL = 3  # training stands still while the file is written
 
@@ -82,7 +83,9 @@ def capture(
         finished = True
         gc_spans.remove()
         try:
-            _write(profiler, orjson.dumps(facts | graph_facts(graphs.records(), graphs.exact_plan())), target)
+            records = graphs.records()
+            of_graphs = graph_facts(records, graphs.exact_plan()) if records else publisher.graph_facts
+            _write(profiler, orjson.dumps(facts | of_graphs), target)
             recording.path = target
         except (TracelensError, OSError, RuntimeError) as error:  # a lost trace must not end the training job
             warnings.warn(f"tracelens could not save {target}: {error}", stacklevel=2)
@@ -101,6 +104,7 @@ def capture(
 
     recording = Capture(profiler, leave_recorded_steps_alone)
     with ExitStack() as stack:
+        stack.enter_context(publisher.paused())
         graphs.start()
         stack.callback(graphs.stop)
         gc.callbacks.append(gc_spans.callback)

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from tracelens.model.schedule import Bucket, Schedule
 from tracelens.training.graph_nodes import arguments, collective_kind, group_name
 from tracelens.training.matching import PlanMismatch, match
-from tracelens.training.members import Members, labelled_members, listing, parameter_name, wait_of
+from tracelens.training.members import Members, drop_repeated_waits, labelled_members, listing, parameter_name, wait_of
 from tracelens.training.ordering import reorder
 
 # Inductor fuses the copies of "default". A graph that runs as it stands copies less with "custom_ops".
@@ -39,6 +39,9 @@ def impose(graph: Graph, schedule: Schedule, copy_mode: CopyMode) -> int | None:
         operation: [traced[operation][position] for position in paired] for operation, paired in positions.items()
     }
     buckets = [_mergeable(index, bucket, members) for index, bucket in enumerate(planned.buckets)]
+    for issues in buckets:
+        for issue in issues:
+            drop_repeated_waits(issue)
     reorder(graph, planned, members)
     for index, (bucket, issues) in enumerate(zip(planned.buckets, buckets, strict=True)):
         issue = issues[0]

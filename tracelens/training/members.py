@@ -72,7 +72,15 @@ def listing(members: Members) -> GraphSchedule:
 
 
 def wait_of(member: Node) -> Node:
-    return next(iter(member.users))
+    """The first, where reads of one weight share a gather and each awaits it."""
+    return min(member.users)
+
+
+def drop_repeated_waits(member: Node) -> None:
+    first, *repeats = sorted(member.users)
+    for wait in repeats:
+        wait.replace_all_uses_with(first)
+        member.graph.erase_node(wait)
 
 
 def parameter_behind(node: Node, parameters: Names) -> Node | None:
@@ -89,8 +97,8 @@ def parameter_behind(node: Node, parameters: Names) -> Node | None:
 
 
 def _is_plain(node: Node, name: str) -> bool:
-    """Whether it is that collective, of one tensor, and awaited once."""
-    return op_name(node) == name and len(node.users) == 1 and is_wait(wait_of(node))
+    """Whether it is that collective, of one tensor, and only its waits read it."""
+    return op_name(node) == name and bool(node.users) and all(map(is_wait, node.users))
 
 
 def _upstream(gradient: Node, storages: Storages) -> list[Node]:

@@ -1,28 +1,26 @@
 """Applying a plan to torchtitan's graph trainer, and putting the graph record into its profiler's traces."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import orjson
 import torch
 from torch.fx import Graph, GraphModule
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tracelens.model.errors import TracelensError
 from tracelens.model.plan import Plan, PlanSource, as_plan
 from tracelens.model.schedule import GraphSchedule
 from tracelens.model.terms import Flavour
 from tracelens.training.exact import impose
-from tracelens.training.facts import graph_facts, run_facts
+from tracelens.training.facts import graph_facts
 from tracelens.training.graph_watch import warn_unrecorded
 from tracelens.training.matching import PlanMismatch
 from tracelens.training.members import labelled_members, listing
 from tracelens.training.module_names import plain_name
 from tracelens.training.record import Surroundings, graph_record, label_by_position
 from tracelens.training.running_order import as_written
+from tracelens.training.trace_metadata import publisher
 
 PIPELINE = "tracelens"
 _BUCKETING = "joint_transformer_block_bucketing_reordering_pass"
@@ -103,7 +101,6 @@ class _Pipeline:
     def __init__(self, base: Callable[..., list[Pass]], plan: Plan | None) -> None:
         self.base, self._plan = base, plan
         self._traced: GraphSchedule | None = None
-        self._facts = ""
 
     def __call__(self, step: Any, config: Any, **parallelism: Any) -> list[Pass]:
         passes = self.base(step, config, **parallelism)
@@ -146,18 +143,8 @@ class _Pipeline:
             records.append(graph_record(graph, as_written(graph), around, self._traced))
         except Exception as error:
             warn_unrecorded(error)
-        facts = run_facts(None, None) | graph_facts(records, self._plan)
-        self._facts = orjson.dumps(facts).decode()
-        if "\\" in self._facts:  # Kineto's metadata call breaks escapes, and with them the whole trace
-            self._facts = orjson.dumps({"version": facts["version"]}).decode()
-            warnings.warn("tracelens: a name or setting holds a quote or a backslash, so traces lack it", stacklevel=2)
-        register_optimizer_step_post_hook(self._add_to_trace)
+        publisher.publish(graph_facts(records, self._plan))
         return module
-
-    def _add_to_trace(self, *_hook_arguments: object) -> None:
-        """The optimizer's step is called in every profiled step, even where a CUDA graph replays the rest."""
-        if not torch.compiler.is_compiling() and torch.autograd.profiler._is_profiler_enabled:
-            torch.autograd._add_metadata_json("tracelens", self._facts)
 
 
 def _surroundings(step: Any, axes: dict[str, str]) -> Surroundings:
