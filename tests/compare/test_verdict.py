@@ -30,6 +30,9 @@ def compared(tmp_path):
         ((1500, 2000, 2600), (1800, 2400, 2900), "unclear", False),  # the spread covers 20%
         ((2000, 2200), (3000, 3020), "slower", True),  # but two scattered steps excuse no 43%
         ((2000, 2010, 9000, 1990, 2005), (2400, 2410, 2390, 2405, 2395), "slower", True),  # nor does one pause
+        ((2000, 9000, 2010), (2400, 2410, 2390), "slower", True),  # even out of three
+        ((9000, 2000, 2010), (2400, 2410, 7000), "slower", True),
+        ((9000, 2000, 2010), STEADY, "unclear", False),
         (STEADY, (2400,), "slower", True),
         ((2000,), (2400,), "unclear", True),
         ((2000,), (2100,), "unclear", False),
@@ -47,6 +50,12 @@ def test_with_one_step_a_side_it_says_that_it_cannot_know(compared):
     comparison = compared([2000], [2400])
     assert comparison.headline.startswith("Too few steps to know")
     assert "goes by 10% alone" in comparison.gate(10).warning
+
+
+def test_one_slow_step_of_three_is_named_and_is_not_noise(compared):
+    comparison = compared((2000, 9000, 2010), STEADY)
+    assert comparison.noise.margin < 0.03 * comparison.step_a
+    assert "A has 1 slow step of up to 9.00 ms" in comparison.sentence
 
 
 def test_the_margin_is_welchs_interval_on_a_few_samples():

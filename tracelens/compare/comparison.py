@@ -110,7 +110,7 @@ def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Compa
         label_b=labels[1],
         verdict=verdict,
         headline=_headline(verdict, first.times.span, second.times.span, noise),
-        details=(*_reasons(verdict, bars, noise), *_on_samples(first, second, noise)),
+        details=(*_reasons(verdict, bars, noise), *_on_samples(first, second, noise), *_on_pauses(noise)),
         noise=noise,
         rows=beyond(figure_rows(first, second), floor),
         waterfall=bars,
@@ -164,6 +164,15 @@ def _on_samples(a: Analysis, b: Analysis, noise: Noise) -> Iterator[str]:
     needed = ENOUGH_SAMPLES * max(a.typical.cycle, b.typical.cycle)
     sure = "unknown" if noise.margin is None else "only roughly known"
     yield f"With {samples(a)} in A and {samples(b)} in B the noise is {sure}: record at least {needed} steps of each."
+
+
+def _on_pauses(noise: Noise) -> Iterator[str]:
+    for side, pauses in zip("AB", noise.pauses, strict=True):
+        if pauses:
+            yield (
+                f"{side} has {count(len(pauses), 'slow step')} of up to {duration(max(pauses))}, which neither its "
+                "step time nor the noise includes."
+            )
 
 
 def _mismatches(a: Analysis, b: Analysis) -> Iterator[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 ENOUGH_SAMPLES = 3
 TRIMMED = 0.2  # at each end, so that from five samples on one pause cannot hide a regression
+PAUSE_SHARE, PAUSE_SCATTERS = 0.1, 5  # a pause exceeds the median by this share, and by this many of the others' range
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _T95 = {
@@ -31,6 +32,7 @@ class Noise:
 
     samples_a: tuple[float, ...]
     samples_b: tuple[float, ...]
+    pauses: tuple[tuple[float, ...], tuple[float, ...]]  # the samples of A and of B that are too slow to be scatter
     margin: float | None  # a difference up to this is noise; None with too few samples to measure any
 
     @property
@@ -43,9 +45,21 @@ class Noise:
 
 
 def measure_noise(a: Sequence[float], b: Sequence[float]) -> Noise:
+    (steady_a, pauses_a), (steady_b, pauses_b) = _without_pauses(a), _without_pauses(b)
+    return Noise(tuple(a), tuple(b), (pauses_a, pauses_b), _margin(steady_a, steady_b))
+
+
+def _without_pauses(samples: Sequence[float]) -> tuple[list[float], tuple[float, ...]]:
+    """A few slow steps do not move the median that is compared, if the other steps agree."""
+    most = sorted(samples)[: len(samples) // 2 + 1]
+    limit = most[-1] + max(PAUSE_SHARE * most[-1], PAUSE_SCATTERS * (most[-1] - most[0]))
+    return [time for time in samples if time <= limit], tuple(time for time in samples if time > limit)
+
+
+def _margin(a: Sequence[float], b: Sequence[float]) -> float | None:
     """Yuen's 95% interval for the difference, and at least one standard deviation of the steps."""
     if len(a) + len(b) <= ENOUGH_SAMPLES:
-        return Noise(tuple(a), tuple(b), None)
+        return None
     sides = [_scatter(samples) for samples in (a, b) if len(samples) > 1]
     errors = [variance / kept for variance, kept in sides]
     if len(sides) == 1:  # a lone step is taken to scatter as the other run's do
@@ -58,7 +72,7 @@ def measure_noise(a: Sequence[float], b: Sequence[float]) -> Noise:
     spread = sqrt(sum(variance for variance, _ in sides) / len(sides))
     # On a few samples the t interval can be far wider than anything that was seen, and would excuse a real regression.
     widest = (max(a) - min(a) + max(b) - min(b)) * (1 if min(len(a), len(b)) >= ENOUGH_SAMPLES else 3)
-    return Noise(tuple(a), tuple(b), min(max(t * sqrt(error), spread), widest))
+    return min(max(t * sqrt(error), spread), widest)
 
 
 def _scatter(samples: Sequence[float]) -> tuple[float, int]:
