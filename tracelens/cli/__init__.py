@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -17,6 +18,7 @@ from tracelens.cli.open import demo, open_
 from tracelens.cli.predict import predict
 from tracelens.cli.recommend import recommend
 from tracelens.cli.report import report
+from tracelens.cli.shell import guarded_output, unwinding_on_signals
 from tracelens.cli.summary import summary
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import printable
@@ -57,10 +59,14 @@ def _options(
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, and starting its threads takes time
     gc.set_threshold(50_000)  # imports and decoding make many objects and no cycles
-    try:
-        app(prog_name="tracelens")
-    except TracelensError as error:
-        print(f"tracelens: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        gc.freeze()  # spares the interpreter a last search for cycles in all that was imported
+    with guarded_output(), unwinding_on_signals():
+        try:
+            app(prog_name="tracelens")
+        except TracelensError as error:
+            print(f"tracelens: {printable(str(error))}", file=sys.stderr)
+            sys.exit(2)
+        except Exception:  # Python would exit with 1, which means that the gate failed
+            traceback.print_exc()
+            sys.exit(os.EX_SOFTWARE)
+        finally:
+            gc.freeze()  # spares the interpreter a last search for cycles in all that was imported

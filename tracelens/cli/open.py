@@ -41,6 +41,8 @@ def open_(
     from tracelens.advice.opening import open_run
     from tracelens.tui.app import TracelensApp
 
+    if not sys.stderr.isatty():  # Textual draws on stderr, which `2>log` takes away from the terminal
+        sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
     app = TracelensApp(paths or (), against or (), partial(open_run, **asdict(loading)))
     if error := app.run():
         raise error

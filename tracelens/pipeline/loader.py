@@ -76,9 +76,11 @@ def load_host_spans(rank: RankTimeline, cancel: threading.Event | None = None) -
 def _checked(patterns: Sequence[str]) -> tuple[str, ...]:
     for pattern in patterns:
         try:
-            re.compile(pattern)
+            matches_anything = re.search(pattern, "")
         except re.error as error:
             raise TracelensError(f"the pattern {pattern!r} is not a regular expression: {error}") from error
+        if matches_anything:
+            raise TracelensError(f"the pattern {pattern!r} matches an empty name; give a part of the kernels' names")
     return tuple(patterns)
 
 
