@@ -76,8 +76,13 @@ class Traced:
                 lowering.init_wrapper_code()
                 lowering._update_scheduler()
                 nodes = lowering.scheduler.nodes
-                freeable = memory.get_freeable_input_buf(nodes, OrderedSet(lowering.graph_inputs))
-                peak, _ = memory.estimate_peak_memory(nodes, freeable, OrderedSet(lowering.get_output_names()))
+                peak, _ = memory.prepare_planning_info(
+                    nodes,
+                    lowering.scheduler.name_to_buf,
+                    lowering.scheduler.name_to_fused_node,
+                    OrderedSet(lowering.graph_inputs),
+                    OrderedSet(lowering.get_output_names()),
+                )
                 kernels = sum(not node.is_extern() and "Nop" not in type(node).__name__ for node in nodes)
                 return Scheduled(list(_calls(nodes)), kernels, peak)
 
