@@ -35,6 +35,11 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
 def diagnose(tmp_path):
     """Diagnose ranks that `tests.drawn` has drawn."""
     return partial(drawn.diagnose, tmp_path)

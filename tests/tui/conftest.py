@@ -9,11 +9,6 @@ from tracelens.analysis import Analysis
 from tracelens.pipeline import load
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(autouse=True)
 def in_colour(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from tracelens.analysis import buckets, causes, costmodel, memory, mesh
+from tracelens.analysis.calibration import calibration_samples
 from tracelens.analysis.exposure import TIMES, Occupancy, Times
 from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
@@ -116,7 +117,8 @@ class Analysis:
     def fits(self) -> dict[tuple[str, Kind], costmodel.Fit]:
         """By axis name and kind."""
         counted = self._placed.filter(pl.col("step").is_in(self.typical.counted))
-        return costmodel.fit_costs(counted, self.topology, self.run.first.info.device, self.bandwidth, self.latency)
+        samples = pl.concat([counted, calibration_samples(self.run, self.axes)], how="diagonal_relaxed")
+        return costmodel.fit_costs(samples, self.topology, self.run.first.info.device, self.bandwidth, self.latency)
 
     @cached_property
     def _costed(self) -> pl.DataFrame:

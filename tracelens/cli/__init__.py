@@ -18,8 +18,10 @@ from tracelens.cli.open import demo, open_
 from tracelens.cli.predict import predict
 from tracelens.cli.recommend import recommend
 from tracelens.cli.report import report
+from tracelens.cli.run import PASSES_ARGUMENTS_ON, run
 from tracelens.cli.shell import guarded_output, unwinding_on_signals
 from tracelens.cli.summary import summary
+from tracelens.cli.tune import tune
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import printable
 
@@ -27,6 +29,8 @@ from tracelens.model.units import printable
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command("open")(open_)
 app.command()(demo)
+app.command(context_settings=PASSES_ARGUMENTS_ON)(run)
+app.command(context_settings=PASSES_ARGUMENTS_ON)(tune)
 app.command()(summary)
 app.command()(buckets)
 app.command()(recommend)

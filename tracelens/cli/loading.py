@@ -33,20 +33,21 @@ def parse_size(text: str) -> int:
 Paths = Annotated[
     list[str], Argument(metavar="PATH...", help="Files, folders, globs or archives of one run.", show_default=False)
 ]
+MemoryBudget = Annotated[
+    int | None,
+    Option(
+        metavar="SIZE",
+        parser=parse_size,
+        help="How much the peak may grow, such as 2GiB. Default: the measured headroom.",
+    ),
+]
 
 
 @dataclass(frozen=True)
 class Loading:
     """The keywords of `open_run`, each with its option."""
 
-    memory_budget: Annotated[
-        int | None,
-        Option(
-            metavar="SIZE",
-            parser=parse_size,
-            help="How much the peak may grow, such as 2GiB. Default: the measured headroom.",
-        ),
-    ] = None
+    memory_budget: MemoryBudget = None
     bandwidth: Annotated[
         float | None, Option(metavar="GB/S", callback=positive, help="Bus bandwidth, in place of the fit.")
     ] = None

@@ -27,13 +27,21 @@ def open_(
     *,
     loading: Loading,
 ) -> None:
-    """Explore a run in the terminal. With no path, choose one there; with no terminal, print the summary.
+    """Explore a run or a tuning in the terminal. With no path, choose one there; with no terminal, print the summary.
 
     Example: tracelens open traces/iteration_20 --against traces/bucketed
     """
     on_terminal = sys.stdin.isatty() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     if not paths and (against or not on_terminal):
         raise BadParameter("--against needs a first run" if against else "needed without a terminal", param_hint="PATH")
+    from tracelens.tuning.record import tuning_among
+
+    if (folder := tuning_among(paths or (), against or ())) and not on_terminal:
+        from tracelens.report.tuning import tuning_text
+        from tracelens.tuning.judgement import Judgement
+
+        print_text(tuning_text(Judgement.of(folder)))
+        return
     if paths and not on_terminal:
         _print(loading.diagnose(paths), loading.diagnose(against) if against else None)
         return

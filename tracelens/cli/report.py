@@ -22,7 +22,7 @@ def report(
     *,
     loading: Loading,
 ) -> None:
-    """Write a report on a run, or on a comparison.
+    """Write a report on a run, a comparison or a tuning.
 
     \b
     Examples:
@@ -32,8 +32,14 @@ def report(
     from tracelens.model.units import printable
     from tracelens.report import write_report
     from tracelens.report.target import REPORT_SUFFIXES, checked_target
+    from tracelens.report.writer import write_tuning_report
+    from tracelens.tuning.record import tuning_among
 
     checked_target(output, REPORT_SUFFIXES)
+    if folder := tuning_among(paths, [*(against or ()), *filter(None, [plan])]):
+        write_tuning_report(output, folder)
+        print(f"Wrote {printable(str(output))}.", file=sys.stderr)
+        return
     a, b = loading.diagnose(paths), loading.diagnose(against) if against else None
     write_report(output, a, b, plan)
     for prefix, diagnosis in [("A: ", a), ("B: ", b)] if b else [("", a)]:

@@ -1,5 +1,6 @@
 """A plan: one communication schedule as data, and what it is predicted to gain."""
 
+import hashlib
 import json
 import os
 from collections import Counter
@@ -104,6 +105,11 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
     if plan.schedule is None:
         del fields["schedule"]
     return fields | {"version": 1 if plan.schedule is None else 2}
+
+
+def digest(plan: Plan) -> str:
+    """Equal for plans that do the same, whatever they are predicted to gain."""
+    return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(plan, prediction=None))).hexdigest()[:24]
 
 
 def write_plan(plan: Plan, path: str | os.PathLike[str], inputs: Iterable[str | Path] = ()) -> None:

@@ -16,6 +16,8 @@ from tracelens.report.pictures.change import change_plot
 from tracelens.report.pictures.memory import memory_plots
 from tracelens.report.pictures.timeline import comparison_timelines, run_timelines
 from tracelens.report.sheets import shorten
+from tracelens.report.tuning import command_line, trials_sheet
+from tracelens.tuning.judgement import Judgement
 
 MARKS = {
     "compute": palette.COMPUTE,
@@ -47,6 +49,20 @@ def comparison_page(comparison: Comparison) -> str:
         change=change_plot(comparison),
         timelines=comparison_timelines(comparison),
         memory_plots=memory_plots({"A: ": comparison.a.analysis, "B: ": comparison.b.analysis}),
+    )
+
+
+def tuning_page(label: str, judgement: Judgement) -> str:
+    return (
+        _environment()
+        .get_template("tuning.html")
+        .render(
+            label=label,
+            command=command_line(judgement),
+            verdict=judgement.verdict,
+            trials=trials_sheet(judgement),
+            definitions={},
+        )
     )
 
 

@@ -9,6 +9,8 @@ from tracelens.compare import Comparison
 from tracelens.model.units import printable
 from tracelens.report import comparison_sheets, run_sheets
 from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, Style, shorten
+from tracelens.report.tuning import command_line, trials_sheet
+from tracelens.tuning.judgement import Judgement
 
 MOST_ROWS, MOST_WARNINGS = 12, 8
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=](?=[-+#= ]|$)")
@@ -63,6 +65,13 @@ def comparison_markdown(comparison: Comparison) -> str:
         "<details><summary>What to change next in B</summary>",
         *_recommendations(comparison.b),
         "</details>",
+    )
+
+
+def tuning_markdown(label: str, judgement: Judgement) -> str:
+    command = _code(command_line(judgement))
+    return _joined(
+        f"## tracelens: {_code(label)}", escape(judgement.verdict), command, *_table(trials_sheet(judgement))
     )
 
 

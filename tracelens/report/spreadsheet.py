@@ -10,6 +10,8 @@ from tracelens.compare import Comparison
 from tracelens.model.units import printable
 from tracelens.report.comparison_document import comparison_document
 from tracelens.report.documents import Document, buckets_document, recommendations_document
+from tracelens.report.tuning import TRIAL_COLUMNS, tuning_document
+from tracelens.tuning.judgement import Judgement
 
 RUN_COLUMNS = (
     "record", "run", "number", "kind", "name",
@@ -37,6 +39,10 @@ def comparison_csv(comparison: Comparison) -> str:
         *_run_records(comparison.b, comparison.label_b),
     ]
     return _table(COMPARISON_COLUMNS, records)
+
+
+def tuning_csv(judgement: Judgement) -> str:
+    return _table(TRIAL_COLUMNS, tuning_document(judgement)["trials"])
 
 
 def _bar_record(bar: Document) -> Document:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import orjson
 
@@ -15,6 +16,8 @@ from tracelens.report import html, markdown, spreadsheet
 from tracelens.report.comparison_document import comparison_document
 from tracelens.report.documents import Document, buckets_document, recommendations_document, summary_document
 from tracelens.report.target import REPORT_SUFFIXES, checked_target
+from tracelens.report.tuning import tuning_document
+from tracelens.tuning.judgement import Judgement
 
 REPORT_SCHEMA = 1
 
@@ -40,6 +43,19 @@ def write_report(
     with atomic_write(target, inputs) as stream:
         text = of_run(diagnosis) if against is None else of_comparison(compare(diagnosis, against, plan))
         stream.write(text.encode())
+
+
+def write_tuning_report(path: str | os.PathLike[str], folder: Path) -> None:
+    target, suffix = checked_target(path, REPORT_SUFFIXES)
+    judgement = Judgement.of(folder)
+    formats: dict[str, Callable[[], str]] = {
+        ".html": lambda: html.tuning_page(folder.name, judgement),
+        ".md": lambda: markdown.tuning_markdown(folder.name, judgement),
+        ".json": lambda: _json("tuning", tuning_document(judgement), []),
+        ".csv": lambda: spreadsheet.tuning_csv(judgement),
+    }
+    with atomic_write(target, folder.rglob("*.json")) as stream:
+        stream.write(formats[suffix]().encode())
 
 
 def _bodies(diagnosis: Diagnosis) -> Document:

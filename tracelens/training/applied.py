@@ -1,28 +1,22 @@
 """Which plans this process was given, and whether they took effect."""
 
 import atexit
-import hashlib
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import msgspec
 import torch
 from torch._dynamo.utils import counters
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tracelens.model.plan import Plan
+from tracelens.model.plan import Plan, digest
 
 _exact: dict[str, Plan] = {}  # by digest
 _unconfirmed: set[str] = set()
 _as_options: list[tuple[Plan, Mapping[str, Any]]] = []
 _on_models: "WeakKeyDictionary[torch.nn.Module, Plan]" = WeakKeyDictionary()
-
-
-def digest(plan: Plan) -> str:
-    return hashlib.sha256(msgspec.json.encode(msgspec.structs.replace(plan, prediction=None))).hexdigest()[:24]
 
 
 def expect_graph(plan: Plan) -> None:
@@ -40,6 +34,10 @@ def note_imposed(plan: Plan, number: int) -> None:
 def imposed(counter_names: Iterable[str]) -> tuple[Plan, int] | None:
     """The plan, and the number of its graph, that a compiled graph's counters name."""
     return next(((_exact[key], number) for key, number in _marks(counter_names) if key in _exact), None)
+
+
+def was_imposed(plan: Plan) -> bool:
+    return digest(plan) in {key for key, _ in _marks(counters["inductor"])}
 
 
 def note_options(plan: Plan, options: Mapping[str, Any]) -> None:

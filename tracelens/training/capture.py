@@ -19,6 +19,7 @@ from tracelens.model.files import atomic_write
 from tracelens.model.units import count
 from tracelens.training.facts import graph_facts, run_facts
 from tracelens.training.graph_watch import GraphWatch
+from tracelens.training.trace_folder import prepare_folder
 from tracelens.training.trace_metadata import publisher
 
 GZIP_LEVEL = 3  # training stands still while the file is written
@@ -68,7 +69,7 @@ def capture(
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TracelensError(f"capture's `model` must be an nn.Module; got {type(model).__name__}")
     rank = _global_rank()
-    target = _prepare(Path(folder).expanduser().absolute(), overwrite) / f"rank{rank}.json.gz"
+    target = prepare_folder(folder, overwrite, "overwrite=True") / f"rank{rank}.json.gz"
     if ranks is not None and rank not in ranks:
         yield Capture(None)
         return
@@ -144,18 +145,6 @@ def _global_rank() -> int:
         return int(torch.distributed.get_rank())
     given = os.environ.get("RANK", "")
     return int(given) if given.isdecimal() else 0
-
-
-def _prepare(folder: Path, overwrite: bool) -> Path:
-    """Fail before training starts, and on every rank alike."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise TracelensError(f"{folder}: cannot write traces here: {error.strerror or error}") from error
-    if not overwrite and any(folder.glob("rank*.json.gz")):
-        raise TracelensError(f"{folder}: already holds traces; choose another folder, or pass overwrite=True")
-    return folder
 
 
 def _write(profiler: "torch.profiler.profile", facts: bytes, target: Path) -> None:

@@ -17,6 +17,7 @@ from tracelens.training import applied
 from tracelens.training.module_names import plain_name
 
 FACTS_VERSION = 2
+link_samples: list[dict[str, Any]] = []  # from timing the process groups, where that was asked for
 
 # Whole names, never prefixes: others that start alike hold addresses, paths and credentials.
 ENVIRONMENT = (
@@ -68,6 +69,8 @@ def run_facts(model: "torch.nn.Module | None", compile_options: Mapping[str, Any
         "compile_options": _schedule_options(settings),
         "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
     }
+    if link_samples:
+        facts["link_samples"] = link_samples
     if model is not None:
         facts["parameters"] = [
             {"name": plain_name(name), "shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}

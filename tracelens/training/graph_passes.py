@@ -12,9 +12,9 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tracelens.model.plan import Plan
+from tracelens.model.plan import Plan, digest
 from tracelens.model.units import MIB
-from tracelens.training import applied, module_names
+from tracelens.training import module_names
 from tracelens.training.graph_nodes import unsharded_elements
 
 _NO_CAP_MB = 2.0**40
@@ -31,7 +31,7 @@ class PlanPass(CustomGraphPass):  # type: ignore[misc]
         """The compile cache's key. It holds the rank, whose offset is built into a merged gather."""
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         sources = tuple(str(Path(__file__).with_name(f"{name}.py")) for name in _SHAPE_THE_GRAPH)
-        return bytes(get_hash_for_files(sources, extra=f"{type(self).__name__} {rank} {applied.digest(self.plan)}"))
+        return bytes(get_hash_for_files(sources, extra=f"{type(self).__name__} {rank} {digest(self.plan)}"))
 
 
 class ReshardPass(PlanPass):

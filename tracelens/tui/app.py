@@ -16,13 +16,17 @@ from textual.widget import Widget
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.advice.opening import open_run
 from tracelens.model.errors import TracelensError
+from tracelens.model.units import printable
 from tracelens.tui.keys import Key, keys_of
 from tracelens.tui.opening import Opener, Source
 from tracelens.tui.screens.loading import LoadingScreen
 from tracelens.tui.screens.picker import Picker
 from tracelens.tui.screens.run import VIEWS, RunScreen
+from tracelens.tui.screens.trials import TrialsScreen
 from tracelens.tui.theme import DARK, LIGHT, mark_variables
 from tracelens.tui.threads import AnalysisFailed
+from tracelens.tuning.judgement import Judgement
+from tracelens.tuning.record import tuning_among
 
 
 class TracelensApp(App[TracelensError | None]):
@@ -33,6 +37,7 @@ class TracelensApp(App[TracelensError | None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("o", "open", "Open another run", show=False),
         Binding("c", "compare", "Compare with a second run", show=False),
+        Binding("T", "trials", "Trials", tooltip="Go back to the tuning's trials"),
         Binding("t", "toggle_theme", "Switch between dark and light", show=False),
         Binding("colon", "command_palette", "Commands", tooltip="Find a command; ctrl+p does too"),
         Binding("q", "quit", "Quit"),
@@ -42,6 +47,8 @@ class TracelensApp(App[TracelensError | None]):
     def __init__(self, run: Source = (), against: Source = (), opener: Opener = open_run) -> None:
         super().__init__()
         self._given, self._opener = [source for source in (run, against) if source], opener
+        self._tuning = None if isinstance(run, Diagnosis) else tuning_among(run)
+        self._judgement = self._tuning and Judgement.of(self._tuning)
         self._shown: RunScreen | None = None
         self._folder = os.path.join(os.getcwd(), "")
         self.animation_level = "none"
@@ -59,6 +66,8 @@ class TracelensApp(App[TracelensError | None]):
 
     @work
     async def _start(self) -> None:
+        if self._tuning:
+            return await self._show_trials(self._tuning)
         runs = []
         for source in self._given or [None]:  # type: ignore[list-item]
             run = await (self._load(source) if source else self._pick("Open a run"))
@@ -68,6 +77,23 @@ class TracelensApp(App[TracelensError | None]):
                 return self.exit(run)
             runs.append(run)
         return await self._show(*runs)
+
+    async def _show_trials(self, folder: Path) -> None:
+        """Asks until a trial opens."""
+        assert self._judgement
+        runs: list[Diagnosis | TracelensError | None] = [None]
+        while not all(isinstance(run, Diagnosis) for run in runs):
+            for error in (run for run in runs if isinstance(run, TracelensError)):
+                self.notify(printable(str(error)), severity="error", markup=False)
+            runs = [
+                await self._load(paths) for paths in await self.push_screen_wait(TrialsScreen(folder, self._judgement))
+            ]
+        await self._show(*(run for run in runs if isinstance(run, Diagnosis)))
+
+    @work
+    async def action_trials(self) -> None:
+        if self._tuning and self.screen is self._shown:
+            await self._show_trials(self._tuning)
 
     async def _load(self, source: Source) -> Diagnosis | TracelensError | None:
         run = await self.push_screen_wait(LoadingScreen(source, self._opener))
@@ -106,6 +132,8 @@ class TracelensApp(App[TracelensError | None]):
             await self._show(self._shown.against, self._shown.diagnosis)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "trials":
+            return bool(self._tuning) and self.screen is self._shown
         return action != "swap" or bool(self._shown and self._shown.against)
 
     def action_toggle_theme(self) -> None:

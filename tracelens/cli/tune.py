@@ -1,0 +1,104 @@
+"""`tracelens tune`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from tracelens.cli.common import Json, print_json, print_text
+from tracelens.cli.loading import MemoryBudget, positive
+from tracelens.cli.run import Skip, TrainingCommand, checked_plan
+from tracelens.model.units import duration, printable
+
+if TYPE_CHECKING:
+    from tracelens.tuning.record import Trial
+    from tracelens.tuning.tuner import Tuner
+
+INTERRUPTED = 130
+NOTICE = (
+    "The command will be run several times and cut short each time, so it should not write checkpoints or logs that "
+    "matter."
+)
+
+
+def tune(
+    command: TrainingCommand,
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Keep the trials here, or resume them.")],
+    trials: Annotated[int, Option(min=1, metavar="N", help="Try at most this many plans.")] = 4,
+    minutes: Annotated[float | None, Option(metavar="N", callback=positive, help="Stop after about this long.")] = None,
+    skip: Skip = 5,
+    steps: Annotated[int, Option(min=3, metavar="N", help="Time this many steps in each trial.")] = 15,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", callback=positive, help="A trial that ends no step for this long has hung."),
+    ] = None,
+    numerics: Annotated[bool, Option("--numerics", help="Also try reducing gradients in bf16.")] = False,
+    plan: Annotated[Path | None, Option(metavar="FILE", help="The plan that the job has now, to improve on.")] = None,
+    memory_budget: MemoryBudget = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the trials, and run nothing.")] = False,
+    json: Json = False,
+) -> None:
+    """Time the most promising plans on a training command, and keep the best.
+
+    Example: tracelens tune -o tuning -- torchrun --nproc-per-node 8 train.py
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from tracelens.report.tuning import tuning_document, tuning_text
+    from tracelens.tuning.record import Tuning
+    from tracelens.tuning.tuner import Limits, Tuner
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    task = bar.add_task("Starting")
+    tuner = Tuner(
+        output,
+        Tuning(command=command, plan=checked_plan(plan), skip=skip, steps=steps),
+        Limits(trials=trials, minutes=minutes, timeout=timeout, numerics=numerics, memory_budget=memory_budget),
+        lambda title, done, total: bar.update(task, description=title, completed=done, total=total),
+        _say_trial,
+    )
+    print(NOTICE, file=sys.stderr)
+    if dry_run:
+        return _list_trials(tuner, trials, json)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt_once)
+    try:
+        with bar:
+            judgement = tuner.run()
+    except KeyboardInterrupt:
+        print("Interrupted. The finished trials are kept, and the same command resumes.", file=sys.stderr)
+        raise Exit(INTERRUPTED) from None
+    return print_json(tuning_document(judgement)) if json else print_text(tuning_text(judgement))
+
+
+def _interrupt_once(_number: int, _frame: object) -> None:
+    """A second Ctrl-C must not cut short the ending of the trial's processes."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _say_trial(trial: "Trial") -> None:
+    result = f"A step takes {duration(1000 * trial.step_us)}." if trial.step_us else f"Result: {trial.status}."
+    print(printable(f"Trial {trial.number}: {trial.title}. {result} {trial.detail}".strip()), file=sys.stderr)
+
+
+def _list_trials(tuner: "Tuner", most: int, json: bool) -> None:
+    from tracelens.tuning.judgement import Judgement
+
+    again, tuning = "The unchanged job again, to learn the noise", tuner.tuning
+    if tuning.baselines:
+        titles = [f"{plan.title}, predicted at {plan.predicted_ratio:.2f}× the step time" for plan in tuner.waiting()]
+        titles += [again] * bool(titles or (tuning.candidates and not Judgement(tuning).is_complete))
+    else:
+        plans = (f"Plan {number} of up to {most}, chosen from that recording" for number in range(1, most + 1))
+        titles = ["The unchanged job, timed and recorded", *plans, again]
+    if json:
+        print_json({"command": tuning.command, "planned_trials": titles})
+    else:
+        print("\n".join(f"- {printable(title)}." for title in titles) or "No trial is left to run.")

@@ -1,0 +1,87 @@
+"""The trials of a tuning. Choosing one compares it with the unchanged job."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.screen import Screen
+
+from tracelens.report.sheets import Line
+from tracelens.report.tuning import command_line, trials_sheet
+from tracelens.tui.key_bar import KeyBar
+from tracelens.tui.widgets.bars import muted, plain, wrapped
+from tracelens.tui.widgets.drawing import Drawing
+from tracelens.tui.widgets.responsive import titled
+from tracelens.tui.widgets.table import Column, Table
+from tracelens.tuning.judgement import Judgement
+from tracelens.tuning.record import Trial, trial_folder
+
+_COLOURS = {"better": "$hidden", "worse": "$exposed"}
+_SPARE = {"compiling": 2, "peak memory": 1}
+
+
+class TrialsScreen(Screen[list[list[str]]]):
+    """Its result is the files of the unchanged job, and those of the chosen trial unless it is that job."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Compare with the unchanged job", priority=True)
+    ]
+
+    def __init__(self, folder: Path, judgement: Judgement) -> None:
+        super().__init__()
+        self._folder, self._judgement = folder, judgement
+        self._sheet = trials_sheet(judgement)
+        columns = [self._column(place) for place in range(len(self._sheet.columns))]
+        self._table, self._detail = Table(columns, id="trials"), Drawing(id="trial")
+
+    def _column(self, place: int) -> Column[Line]:
+        title, style = self._sheet.columns[place]
+
+        def text(line: Line) -> Content:
+            return plain(line.cells[place], _COLOURS.get(line.tone, "") * (title in ("change", "result")))
+
+        cut_to = 20 if title == "plan" else None
+        return Column(title, text, left=style != "number", cut_to=cut_to, spare=_SPARE.get(title, 0))
+
+    def compose(self) -> ComposeResult:
+        yield Drawing(self._heading, id="tuning")
+        self._table.show(self._sheet.lines, "No trial has ended yet.")
+        yield titled(self._table, "Trials")
+        yield self._detail
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        if best := self._judgement.best:
+            self._table.move_to(self._judgement.tuning.trials.index(best))
+        self.on_cursor_list_highlighted()
+
+    def _heading(self, width: int) -> list[Content]:
+        name = Content.assemble(("tracelens", "bold $primary"), "  ", plain(self._folder.name, "bold"))
+        command, verdict = muted(command_line(self._judgement)), plain(self._judgement.verdict)
+        return [name, *wrapped(command, width)[:2], Content(), *wrapped(verdict, width)]
+
+    @property
+    def _selected(self) -> Trial | None:
+        trials = self._judgement.tuning.trials
+        return trials[self._table.cursor] if trials else None
+
+    def _files(self, trial: Trial) -> list[str]:
+        return sorted(map(str, trial_folder(self._folder, trial.number).glob("rank*.json.gz")))
+
+    def on_cursor_list_highlighted(self) -> None:
+        if trial := self._selected:
+            log = muted(f" Its output is in {trial_folder(self._folder, trial.number) / 'log.txt'}.")
+            self._detail.show(lambda width: wrapped(plain(f"{trial.title}. {trial.detail}".strip()) + log, width))
+
+    def on_cursor_list_chosen(self) -> None:
+        self.action_choose()
+
+    def action_choose(self) -> None:
+        chosen = dict.fromkeys([*self._judgement.tuning.baselines[:1], *filter(None, [self._selected])])
+        runs = [self._files(trial) for trial in chosen]
+        if runs and all(runs):
+            self.dismiss(runs)
+        else:
+            self.notify("This trial has no recording.", severity="warning")

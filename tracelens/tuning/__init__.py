@@ -1,0 +1,1 @@
+"""Trials of candidate plans on the user's own command."""
