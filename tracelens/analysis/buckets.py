@@ -34,6 +34,7 @@ def bucket_table(
         collectives.filter(pl.col("step").is_in(list(kinds)))
         .join(step_starts, on=["rank", "step"], maintain_order="left")
         .with_columns(step_kind=pl.col("step").replace_strict(kinds, return_dtype=pl.Int64))
+        .pipe(_with_usual_bookkeeping)
         .with_columns(
             position=pl.int_range(pl.len()).over("rank", "step", *place),
             order=pl.int_range(pl.len()).over("rank", "step"),
@@ -98,6 +99,17 @@ def bucket_table(
     )
 
 
+def _with_usual_bookkeeping(rows: pl.DataFrame) -> pl.DataFrame:
+    """Steps of one kind may log different things. Only the commonest pattern is listed, or of several the latest."""
+    keeps_books = pl.col("purpose") == Purpose.BOOKKEEPING
+    patterns = rows.group_by("rank", "step_kind", "step").agg(pl.col("kind", "phase", "payload").filter(keeps_books))
+    alike = ("rank", "step_kind", "kind", "phase", "payload")
+    ranked = patterns.with_columns(votes=pl.len().over(alike), latest=pl.col("step").max().over(alike))
+    usual = pl.col("latest") == pl.col("latest").sort_by("votes", "latest").last().over("rank", "step_kind")
+    steps = ranked.select("rank", "step", usual=usual)
+    return rows.join(steps, on=["rank", "step"], maintain_order="left").filter(~keeps_books | pl.col("usual"))
+
+
 def bus_bandwidth(payload: pl.Expr, transfer: pl.Expr) -> pl.Expr:
     """Decimal GB/s, from the `kind` and `group_size` columns."""
     ranks, kind = pl.col("group_size"), pl.col("kind")
@@ -135,7 +147,8 @@ def traffic_table(collectives: pl.DataFrame, typical: Typical) -> pl.DataFrame:
     rows = typical.weigh(collectives.with_columns(count=1), *summed)
     sized = pl.col("payload").is_not_null()
     return (
-        rows.group_by("axis", "kind", maintain_order=True)
+        rows.sort(pl.col("purpose") == Purpose.BOOKKEEPING, maintain_order=True)
+        .group_by("axis", "kind", maintain_order=True)
         .agg(
             pl.col("group_size").first(),
             pl.col(summed).sum() / pl.col("rank").n_unique(),

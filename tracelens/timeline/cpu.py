@@ -170,7 +170,10 @@ def _infer_blocks(
     trace: Trace, table: pl.DataFrame, pieces: pl.DataFrame, thread: int
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Eager code records no wait: the thread was blocked where it ran no op until a collective ended."""
-    unawaited = table.filter(pl.col("awaited").is_null()).sort("end")
+    # A send's span lasts until the thread asks after it, so a receive that ends beside it is what held the thread.
+    unawaited = table.filter(pl.col("awaited").is_null()).sort(
+        pl.col("end") + (pl.col("kind") == Kind.SEND) * 10 * WAKE_UP
+    )
     issuing = pl.col("reason") == "issues a collective"
     busy = Intervals.of(pieces.filter(~issuing))
     ops_inside = _on(thread, trace.host(r"^aten::"))

@@ -83,6 +83,7 @@ def find_passes(trace: Trace, signs: Signs, hooked: Intervals, handovers: Ints) 
     actions = trace.host(names.PIPELINE_ACTION)
     breaks = np.sort(np.r_[handovers, ints(actions["start"]), ints(trace.host(names.STEP)["start"])])
     passes = _with_loss_chunks(_runs(signs, breaks), np.sort(np.r_[handovers, ints(actions["start"])]))
+    passes = _with_deferred_reductions(passes, ints(trace.host(names.BACKWARD)["start"]))
     labels = Intervals(ints(actions["start"]), ints(actions["end"]))
     numbers = [int(re.findall(names.PIPELINE_ACTION, trace.names[name])[0]) for name in actions["name_id"]]
     finished = []
@@ -113,6 +114,18 @@ def _runs(signs: Signs, breaks: Ints) -> list[Pass]:
         Pass(phases[phase[first]], int(starts[first]), int(ends[after - 1]), after - first)
         for first, after in pairwise(edges)
     ]
+
+
+def _with_deferred_reductions(passes: list[Pass], nodes: Ints) -> list[Pass]:
+    """A pipeline stage reduces its gradients after its last handover, which is no further backward pass."""
+    merged: list[Pass] = []
+    for current in passes:
+        computes = np.searchsorted(nodes, current.start) < np.searchsorted(nodes, current.end)
+        if len(nodes) and not computes and merged and merged[-1].phase is current.phase is Phase.BACKWARD:
+            merged[-1] = replace(merged[-1], end=current.end)
+        else:
+            merged.append(current)
+    return merged
 
 
 def _with_loss_chunks(passes: list[Pass], breaks: Ints) -> list[Pass]:
