@@ -85,3 +85,9 @@ def test_a_file_that_is_no_plan_is_named(job, tmp_path):
     (tmp_path / "p.json").write_text("{}")
     with pytest.raises(TracelensError, match=r"p\.json: is not a plan"):
         compare(job()[0], job()[0], tmp_path / "p.json")
+
+
+def test_a_plan_that_should_keep_the_buckets_is_not_followed_by_a_run_that_lost_them(job):
+    (a, before), (b, _) = job(seed=1, bucket_mb=400), job()
+    check = compare(a, b, predicting(0.9, before, before, reduce_dtype="float32")).plan
+    assert (check.applied, check.outcome) == ("partly", "untested")

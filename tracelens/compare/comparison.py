@@ -117,7 +117,7 @@ def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Compa
         modules=beyond(moved_modules(first, second), floor),
         kernels=beyond(moved_kernels(first, second), floor),
         settings=settings,
-        plan=None if plan is None else check_plan(as_plan(plan), first, second, noise),
+        plan=None if plan is None else check_plan(as_plan(plan), first, b, noise),
         warnings=(*_mismatches(first, second), *_own_warnings(first, second)),
     )
 

@@ -6,8 +6,9 @@ from typing import Literal
 
 import polars as pl
 
+from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.analysis.buckets import PARAMETER_TRAFFIC
+from tracelens.analysis.buckets import MOVES_WEIGHTS
 from tracelens.compare.noise import Noise
 from tracelens.compare.rows import signed
 from tracelens.compare.schedule import collectives_per_step, prefetch_depth, shown_step
@@ -15,7 +16,9 @@ from tracelens.compare.settings import captured
 from tracelens.model import units
 from tracelens.model.plan import Plan, StoredPrediction
 from tracelens.model.run import Run
-from tracelens.model.terms import REDUCTIONS, SCALARS, Flavour, Kind, Phase, Traffic
+from tracelens.model.schedule import Schedule
+from tracelens.model.terms import REDUCTIONS, Flavour, Kind, Phase, Traffic
+from tracelens.schemes.scheme import Adherence
 from tracelens.training.inductor_options import OVERLAP
 
 Applied = Literal["yes", "partly", "no", "unknown"]
@@ -46,11 +49,9 @@ class PlanCheck:
     sentence: str
 
 
-def check_plan(plan: Plan, a: Analysis, b: Analysis, noise: Noise) -> PlanCheck:
-    carried = shown_step(b).filter(
-        pl.col("traffic").is_in(PARAMETER_TRAFFIC), (pl.col("payload") > SCALARS).fill_null(True)
-    )
-    checks = tuple(_other_job(plan, b.run)) or tuple(_checks(plan, b, carried))
+def check_plan(plan: Plan, a: Analysis, after: Diagnosis, noise: Noise) -> PlanCheck:
+    b = after.analysis
+    checks = tuple(_other_job(plan, b.run)) or tuple(_checks(plan, after, shown_step(b).filter(MOVES_WEIGHTS)))
     results = {check.holds for check in checks}
     applied: Applied = "yes" if results == {True} else "unknown"
     if False in results:
@@ -102,16 +103,19 @@ def _other_job(plan: Plan, run: Run) -> Iterator[Check]:
     if plan.on_cpu != run.on_cpu:
         yield Check("device", "CPU" if plan.on_cpu else "GPU", "CPU" if run.on_cpu else "GPU", False)
     flavours = {Flavour.FSDP2 if own is Flavour.FSDP2_COMPILED else own for own in (plan.flavour, run.flavour)}
-    if len(flavours - {Flavour.OTHER}) > 1:
+    if len(flavours - {Flavour.OTHER, Flavour.UNKNOWN}) > 1:
         yield Check("flavour", plan.flavour.value, run.flavour.value, False)
 
 
-def _checks(plan: Plan, b: Analysis, carried: pl.DataFrame) -> Iterator[Check]:
-    if plan.module_groups:
+def _checks(plan: Plan, after: Diagnosis, carried: pl.DataFrame) -> Iterator[Check]:
+    b = after.analysis
+    if plan.schedule:  # its cap and its reordering only describe the portable alternative
+        yield from _exact(plan.schedule, after.schemes.follows(plan))
+    elif plan.module_groups:
         yield _module_groups(plan, carried)
     elif plan.bucket_mb is not None:
         yield _bucket_size(plan, plan.bucket_mb, carried)
-    if plan.reorder or plan.prefetch:
+    if (plan.reorder or plan.prefetch) and not plan.schedule:
         yield _reordering(plan, b)
     if plan.reshard_after_forward is not None:
         gathers = carried.filter(kind=Kind.ALL_GATHER)
@@ -124,13 +128,28 @@ def _checks(plan: Plan, b: Analysis, carried: pl.DataFrame) -> Iterator[Check]:
         wanted = _DTYPES[plan.reduce_dtype]
         yield Check("reduce_dtype", wanted, ", ".join(dtypes) or units.UNKNOWN, dtypes == [wanted] if dtypes else None)
     expected = plan.prediction
-    if expected and expected.collectives_per_step != expected.baseline_collectives_per_step:
+    if expected:
         count = collectives_per_step(b)
+        keeps_count = expected.collectives_per_step == expected.baseline_collectives_per_step
         miss = abs(count - expected.collectives_per_step)
         holds = miss <= max(COUNT_SLACK * expected.collectives_per_step, 1) and (
-            miss < abs(count - expected.baseline_collectives_per_step)
+            keeps_count or miss < abs(count - expected.baseline_collectives_per_step)
         )
-        yield Check("collectives a step", f"{expected.collectives_per_step:,}", f"{count:,.0f}", holds)
+        if not (keeps_count and holds):  # an unchanged count is no sign that the plan was applied
+            yield Check("collectives a step", f"{expected.collectives_per_step:,}", f"{count:,.0f}", holds)
+
+
+def _exact(schedule: Schedule, adherence: Adherence | None) -> Iterator[Check]:
+    buckets = units.count(sum(len(graph.buckets) for graph in schedule.graphs), "bucket")
+    wanted = f"{buckets} in {units.count(len(schedule.graphs), 'graph')}"
+    if adherence is None:
+        yield Check("buckets", wanted, "the trace does not show its graphs' collectives", None)
+        return
+    calls = units.count(adherence.graphs, "graph call")
+    matching, in_order = adherence.with_planned_buckets, adherence.in_planned_order
+    yield Check("buckets", wanted, f"as planned in {matching:,} of {calls}", matching == adherence.graphs)
+    found = adherence.difference or f"as planned in {in_order:,} of {calls}"
+    yield Check("their order", "each issue and wait in its turn", found, in_order == adherence.graphs)
 
 
 def _bucket_size(plan: Plan, bucket_mb: float, carried: pl.DataFrame) -> Check:

@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 
 from tracelens.analysis import Analysis
-from tracelens.analysis.buckets import PARAMETER_TRAFFIC
+from tracelens.analysis.buckets import MOVES_WEIGHTS
 from tracelens.model import units
 from tracelens.model.intervals import ints
-from tracelens.model.terms import SCALARS, Kind, Role, Traffic
+from tracelens.model.terms import Kind, Role, Traffic
 
 MOVED = 0.01  # of a step's kernels; a collective that shifts by less is where it was
 RESIZED = 0.02
@@ -19,8 +19,7 @@ def collectives_per_step(analysis: Analysis) -> float:
 
 def parameter_buckets(analysis: Analysis) -> pl.DataFrame:
     """Those that carry parameters or gradients; all of them in a run that has none."""
-    carry = pl.col("traffic").is_in(PARAMETER_TRAFFIC) & (pl.col("payload") > SCALARS).fill_null(True)
-    return analysis.buckets.filter(carry | ~carry.any())
+    return analysis.buckets.filter(MOVES_WEIGHTS | ~MOVES_WEIGHTS.any())
 
 
 def shown_step(analysis: Analysis) -> pl.DataFrame:
