@@ -41,12 +41,14 @@ class AdviceView(ResponsiveView):
         "bucket": "The cap on a bucket, in MiB of unsharded bytes.",
         "prefetch, reorder": "How many buckets are gathered ahead, and whether gathers move early and waits late.",
         "measured, predicted": "The first rank's typical step, as the share of each slice of time, on one time scale.",
+        "schedule": "Each bucket in the order of issue: its members, and where it is issued and where it is awaited.",
         "step time by bucket size": "The prediction at each size, with the what-if's other settings.",
         "lower bound": "The step with its parameter collectives free, or the time their bytes need if that is longer.",
     }
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "copy", "Copy", tooltip="Copy the lines to paste"),
         Binding("w", "write_plan", "Plan", tooltip="Write the what-if's schedule to plan.json, or the next free name"),
+        Binding("s", "schedule", "Schedule", tooltip="Show the what-if's buckets, or step time by bucket size"),
         flip_binding("What if"),
         Binding("minus", "bucket(-1)", "Smaller buckets", show=False),
         Binding("plus,equals_sign", "bucket(1)", "Larger buckets", show=False),
@@ -128,6 +130,10 @@ class AdviceView(ResponsiveView):
         self._follows_list = False
         self.show_page(second=True)
         return self._what_if
+
+    def action_schedule(self) -> None:
+        self.show_page(second=True)
+        self._what_if.flip_schedule()
 
     def action_bucket(self, by: int) -> None:
         self._turning().step_bucket(by)

@@ -13,7 +13,7 @@ from textual.widgets import Input
 from tracelens.advice import wording
 from tracelens.analysis.slowdown import Slowdown
 from tracelens.model import units
-from tracelens.model.terms import Kind
+from tracelens.model.terms import Kind, Purpose
 from tracelens.model.units import count, duration, percent, size
 from tracelens.tui.view import ShowCollective
 from tracelens.tui.widgets.bars import EXPOSED, bar, facts, muted, plain
@@ -94,6 +94,7 @@ class BucketsView(ResponsiveView):
 
     def on_mount(self) -> None:
         self._list()
+        self._table.move_to((self._buckets["purpose"] != Purpose.BOOKKEEPING).arg_max() or 0)
         self.run_slow(lambda: self.analysis.slowdown, self._show_slowdown)
 
     def _columns(self) -> list[Column[Row]]:
@@ -130,21 +131,21 @@ class BucketsView(ResponsiveView):
             Column("#", number, least=len(f"{len(buckets):,}") + flagged, sort="bucket"),
             len(self.analysis.typical.kinds) > 1 and Column("step", lambda row: str(row["step"]), spare=4, sort="step"),
             bool(self.analysis.stages) and Column("stage", lambda row: str(row["stage"]), sort="stage"),
-            buckets["axis"].n_unique() > 1 and Column("axis", lambda row: row["axis"], left=True, spare=4, sort="axis"),
+            buckets["axis"].n_unique() > 1 and Column("axis", lambda row: row["axis"], left=True, spare=1, sort="axis"),
             Column("kind", lambda row: wording.label(row["kind"]), left=True, sort="kind"),
-            Column("phase", phase, left=True, spare=3, sort="phase"),
+            Column("phase", phase, left=True, spare=2, sort="phase"),
             Column("module", module, left=True, cut_to=14, sort="label"),
             Column("payload", lambda row: size(row["payload"]), least=8, sort="payload"),
             Column("transfer", transfer_time, least=8, sort="transfer"),
             sized and Column("bus", speed, least=9, spare=7, sort="bus_bandwidth"),
-            sized and Column("effic.", lambda row: percent(row["efficiency"]), spare=1, sort="efficiency"),
+            sized and Column("effic.", lambda row: percent(row["efficiency"]), spare=3, sort="efficiency"),
             time("packing", spare=10),
             len(self.analysis.run.ranks) > 1 and time("peer_wait", spare=9),
             time("lead", spare=11),
             time("exposed"),
             Column("", bar=lambda row, width: bar(row["exposed"] / most_exposed, width, EXPOSED), least=6, spare=8),
             Column("cause", cause, left=True, least=12, spare=5, sort="cause"),
-            flagged and Column("flags", flags, left=True, least=10, spare=2, sort="flag_count"),
+            flagged and Column("flags", flags, left=True, least=10, spare=4, sort="flag_count"),
         ]
         return [column for column in columns if isinstance(column, Column)]
 

@@ -96,6 +96,9 @@ def _rest(ink: Ink, label: str, causes: dict[str, float], place: Callable[[], Pl
 
 
 def _late_ranks(diagnosis: Diagnosis) -> str:
+    analysis = diagnosis.analysis
+    if analysis.stages and sum(late.peer_wait for late in diagnosis.stragglers) < analysis.causes[Cause.LATE_PEER] / 2:
+        return "mostly pipeline stages that wait for one another"
     if not diagnosis.stragglers:
         return ""
     worst, *others = diagnosis.stragglers

@@ -10,6 +10,7 @@ from textual.message import Message
 
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.model.intervals import Intervals
+from tracelens.model.units import count
 from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
@@ -18,6 +19,7 @@ from tracelens.tui.widgets.drawing import Drawing
 from tracelens.tui.widgets.forecast import Forecast, dialled, outcome_lines, sweep_chart
 from tracelens.tui.widgets.plot import Plot
 from tracelens.tui.widgets.responsive import titled
+from tracelens.tui.widgets.schedule_table import bucket_lines, schedule_table
 from tracelens.tui.widgets.step_areas import measured_layers, step_inks, step_layers, step_name
 from tracelens.whatif import Edit, Inapplicable, Prediction
 
@@ -44,6 +46,8 @@ class WhatIf(Horizontal):
         )
         self._summary = Drawing(self._lines, id="forecast")
         self._steps = AreaChart(id="two-steps")
+        self._schedule, self._bucket = schedule_table(), Drawing(id="scheduled-bucket")
+        self._chosen_page: bool | None = None  # whether the user has asked for the schedule, or for the plot
         self._plot = Plot(id="sweep", classes="panel")
 
     def compose(self) -> ComposeResult:
@@ -52,6 +56,36 @@ class WhatIf(Horizontal):
             titled(panel, "What if", f"rank {analysis.run.first.rank} in {step_name(analysis, analysis.typical.step)}")
             yield from (self._summary, self._steps)
         yield titled(self._plot, "Step time by bucket size")
+        with Vertical(id="schedule", classes="panel"):
+            yield from (self._schedule, self._bucket)
+
+    def flip_schedule(self) -> None:
+        self._chosen_page = not self.has_class("-schedule")
+        self.set_class(self._chosen_page, "-schedule")
+
+    def _list_buckets(self, prediction: Prediction) -> None:
+        """A searched schedule is the answer itself, so it comes before the plot."""
+        self.set_class(bool(prediction.edit.search) if self._chosen_page is None else self._chosen_page, "-schedule")
+        self._schedule.show(prediction.buckets, "This change moves no collective. Try a schedule with - + p r.")
+        self._schedule.move_to(0)
+        whose = "that its plan imposes" if prediction.exact else "that is simulated"
+        titled(
+            self.query_one("#schedule"),
+            f"The schedule {whose}",
+            f"{count(len(prediction.buckets), 'bucket')} · s shows the plot",
+        )
+        self._describe_bucket()
+
+    def _describe_bucket(self) -> None:
+        bucket = self._schedule.selected
+        self._bucket.show(partial(bucket_lines, bucket) if bucket else lambda _: [])
+
+    def on_cursor_list_highlighted(self, message: Message) -> None:
+        message.stop()
+        self._describe_bucket()
+
+    def on_cursor_list_chosen(self, message: Message) -> None:
+        message.stop()
 
     def try_edit(self, edit: Edit) -> None:
         self.edit, self._failure = edit, ""
@@ -103,6 +137,7 @@ class WhatIf(Horizontal):
         self.forecast = forecast
         self._summary.refresh(layout=True)
         self._draw_steps(forecast)
+        self._list_buckets(forecast.prediction)
         self.post_message(self.Predicted(forecast))
         self._sweep(forecast, [])
 
@@ -132,7 +167,7 @@ class WhatIf(Horizontal):
             return
         curve = [own for own in found if not own.declined]
         self.set_class(not curve, "-no-sweep")
-        self._plot.border_subtitle = ""
+        self._plot.border_subtitle = "s shows the schedule"
         self._plot.show(sweep_chart(curve, forecast, self._lower_bound) if curve else None)
 
     def _swept(self, forecast: Forecast, found: list[Prediction], latest: Prediction) -> None:
