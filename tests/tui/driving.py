@@ -13,11 +13,12 @@ from tests.tui.picture import save_png
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.tui.app import TracelensApp
 from tracelens.tui.screens.picker import Picker
+from tracelens.tui.screens.trials import TrialsScreen
 from tracelens.tui.theme import LIGHT
 
 
 def _is_busy(app):
-    asking = any(isinstance(screen, Picker) for screen in app.screen_stack)  # the app's own work awaits the answer
+    asking = any(isinstance(screen, Picker | TrialsScreen) for screen in app.screen_stack)  # the app awaits an answer
     return any(not worker.is_finished and not (asking and worker.node is app) for worker in app.workers)
 
 

@@ -1,5 +1,6 @@
 """Applying a plan to torchtitan's graph trainer, and putting the graph record into its profiler's traces."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -70,10 +71,21 @@ def _obstacle(config: Any) -> str | None:
         "`compile.inductor_compilation` must be regional, since full compilation reorders the graph": (
             settings.inductor_compilation != "regional"
         ),
+        "torchtitan 0.4.0 runs no registered passes under gradient accumulation": _accumulates(config),
         "torchtitan runs no registered passes under pipeline parallelism": config.parallelism.pipeline_parallel_degree
         > 1,
     }
     return next((text for text, applies in obstacles.items() if applies), None)
+
+
+def _accumulates(config: Any) -> bool:
+    """By the token counts of 0.4.0, which 0.3.0 does not have."""
+    tokens, degrees = getattr(config.training, "num_tokens_per_train_step", -1), config.parallelism
+    if tokens < 0:
+        return False
+    model_ranks = degrees.tensor_parallel_degree * degrees.context_parallel_degree * degrees.pipeline_parallel_degree
+    data_ranks = int(os.environ.get("WORLD_SIZE", "1")) // model_ranks
+    return "WORLD_SIZE" in os.environ and tokens > config.training.num_tokens_per_microbatch_per_dp_rank * data_ranks
 
 
 def _plan_obstacle(plan: Plan, config: Any) -> str | None:

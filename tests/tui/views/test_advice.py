@@ -19,8 +19,12 @@ async def test_keys_change_the_prediction_the_snippet_and_the_plan(faulty, tmp_p
         schedule = faulty.recommendations[at]
         await press(pilot, *["down"] * at)
         text = screen_text(pilot.app)
-        for shown in (duration(schedule.prediction.predicted), "replay error", "lower bound", "predicted │"):
+        for shown in (duration(schedule.prediction.predicted), "replay error", "predicted │"):
             assert shown in text
+        assert f"{len(schedule.prediction.buckets)} buckets" in text
+        assert "It is issued at the start" in text
+        await press(pilot, "s")
+        assert "lower bound" in screen_text(pilot.app)
         await press(pilot, "y")
         assert pilot.app.clipboard == schedule.snippet
 
