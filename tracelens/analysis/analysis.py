@@ -12,6 +12,8 @@ from tracelens.analysis.calibration import calibration_samples
 from tracelens.analysis.exposure import TIMES, Occupancy, Times
 from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
+from tracelens.analysis.late_start import find_late_start
+from tracelens.analysis.link_prior import fastest_bus
 from tracelens.analysis.slowdown import Slowdown, measure_slowdown
 from tracelens.analysis.stages import find_stages
 from tracelens.analysis.stragglers import Straggler, caused_waits, find_stragglers
@@ -41,9 +43,22 @@ class Analysis:
 
     @cached_property
     def whole_times(self) -> pl.DataFrame:
-        """rank and TIMES, from each rank's first device event to its last."""
+        """rank and TIMES, from each rank's first device event to its last, by its own clock."""
         rows = pl.concat(own.times([own.first], [own.last]) for own in self.occupancy.values())
-        return rows.insert_column(0, pl.Series("rank", list(self.run.ranks)))
+        rows = self._by_own_clock(rows.insert_column(0, pl.Series("rank", list(self.run.ranks))), *TIMES)
+        return rows.with_columns(span=pl.sum_horizontal("compute", "exposed_comm", "exposed_copy", "idle"))
+
+    @cached_property
+    def whole_causes(self) -> pl.DataFrame:
+        """rank, cause and time of the exposed communication in `whole_times`."""
+        exposed = self.stretches.group_by("rank", "cause").agg(time=LENGTH.sum())
+        return self._by_own_clock(exposed.sort("rank", "cause"), "time")
+
+    def _by_own_clock(self, rows: pl.DataFrame, *columns: str) -> pl.DataFrame:
+        """A rank's totals are those of its file, whichever other ranks are loaded."""
+        rates = {rank: 1 - timeline.info.drift for rank, timeline in self.run.ranks.items()}
+        rate = pl.col("rank").replace_strict(rates, return_dtype=pl.Float64)
+        return rows.with_columns((pl.col(columns) / rate).round().cast(pl.Int64))
 
     @cached_property
     def step_times(self) -> pl.DataFrame:
@@ -59,7 +74,7 @@ class Analysis:
 
     @cached_property
     def typical(self) -> Typical:
-        return find_typical(self.run, self.step_times, self.stages)
+        return find_typical(self.run, self.step_times, self.stages, find_late_start(self.run))
 
     @cached_property
     def rank_times(self) -> pl.DataFrame:
@@ -111,7 +126,10 @@ class Analysis:
         placed = self._with_traffic.join(axes, on=["group", "traffic"], how="left", maintain_order="left").with_columns(
             ready=ready, stage=pl.col("rank").replace_strict(self.stages, default=None, return_dtype=pl.Int64)
         )
-        return costmodel.with_link_time(placed, self.run.on_cpu)
+        fastest = {kind.value: fastest_bus(kind, self.run.first.info.device, self.run.on_cpu) for kind in Kind}
+        return costmodel.with_link_time(placed, self.run.on_cpu).with_columns(
+            fastest_bus=pl.col("kind").cast(pl.String).replace_strict(fastest, return_dtype=pl.Float64)
+        )
 
     @cached_property
     def fits(self) -> dict[tuple[str, Kind], costmodel.Fit]:
@@ -201,7 +219,8 @@ class Analysis:
 
     def stalls(self, cause: IdleCause) -> pl.DataFrame:
         """rank, step and time of one idle cause in all counted steps, since a median step hides the occasional one."""
-        return self.step_idle_causes.filter(pl.col("cause") == cause, pl.col("step").is_in(self.typical.counted))
+        counted = pl.col("step").is_in(self.typical.counted)
+        return self.typical.of_ranks(self.step_idle_causes).filter(counted, cause=cause)
 
     @cached_property
     def trailing_reductions(self) -> int:
@@ -285,7 +304,7 @@ class Analysis:
 
     @cached_property
     def health(self) -> list[Note]:
-        return health_notes(self.run, self.typical, self.kernels_seem_missing)
+        return health_notes(self.run, self.typical, self.kernels_seem_missing, buckets.too_fast(self._placed))
 
     @property
     def warnings(self) -> list[str]:

@@ -53,7 +53,7 @@ def bucket_table(
         .select("bucket", pl.col("cause").cast(CAUSE))
     )
     described = ("traffic", "purpose", "evidence", "group", "group_size", "module", "parameters", "shape", "dtype")
-    constant = (*place, "position", *described, "alpha", "beta")
+    constant = (*place, "position", *described, "alpha", "beta", "fastest_bus")
     measured = ("payload", "transfer", "link_time", "exposed", "peer_wait", "packing", "lead", "order", "offset")
     per_step = (
         rows.with_columns(lead=pl.col("needed") - pl.col("ready"), offset=pl.col("start") - pl.col("step_start"))
@@ -87,7 +87,8 @@ def bucket_table(
         .with_columns(pl.col("payload").round().cast(pl.Int64))
         .with_columns(
             bus_bandwidth=bus_bandwidth(pl.col("payload"), pl.col("link_time")),
-            efficiency=(pl.col("beta") * pl.col("payload") / (pl.col("link_time") + pl.col("packing")))
+            efficiency=pl.when(~_is_too_fast(pl.col("payload"), pl.col("link_time")))
+            .then(pl.col("beta") * pl.col("payload") / (pl.col("link_time") + pl.col("packing")))
             .clip(0, 1)
             .fill_nan(None),
             label=pl.coalesce("module", pl.format("#{}", pl.col("position") + 1)),
@@ -95,7 +96,7 @@ def bucket_table(
     )
     step_time = max(kind.time for kind in typical.kinds)
     return table.with_columns(flags=_flags(step_time, on_cpu), bucket=pl.int_range(pl.len())).drop(
-        "order", "alpha", "beta", "link_time"
+        "order", "alpha", "beta", "link_time", "fastest_bus"
     )
 
 
@@ -111,11 +112,28 @@ def _with_usual_bookkeeping(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def bus_bandwidth(payload: pl.Expr, transfer: pl.Expr) -> pl.Expr:
-    """Decimal GB/s, from the `kind` and `group_size` columns."""
-    ranks, kind = pl.col("group_size"), pl.col("kind")
+    """Decimal GB/s, from the columns `kind`, `group_size` and `fastest_bus`. Null where no link is that fast."""
+    return pl.when(~_is_too_fast(payload, transfer)).then(_seeming_bandwidth(payload, transfer, pl.col("group_size")))
+
+
+def too_fast(collectives: pl.DataFrame) -> int:
+    """How many collectives have a size that cannot be true. A sender or a root may be done before its data arrives."""
+    ends_together = pl.col("kind").is_in([Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE])
+    return collectives.filter(ends_together, _is_too_fast(pl.col("payload"), pl.col("transfer")))["match"].n_unique()
+
+
+def _is_too_fast(payload: pl.Expr, transfer: pl.Expr) -> pl.Expr:
+    fewest_ranks = pl.col("group_size").fill_null(2)
+    return (_seeming_bandwidth(payload, transfer, fewest_ranks) > pl.col("fastest_bus")).fill_null(False)
+
+
+def _seeming_bandwidth(payload: pl.Expr, transfer: pl.Expr, ranks: pl.Expr) -> pl.Expr:
+    kind = pl.col("kind")
     direct = kind.is_in(SENT_WHOLE)
     factor = pl.when(direct).then(1.0).when(kind == Kind.ALL_REDUCE).then(2 * (ranks - 1) / ranks)
-    return pl.when(transfer > 0).then(factor.otherwise((ranks - 1) / ranks) * payload / transfer)
+    return pl.when(transfer > 0, payload >= 0, direct | (ranks > 0)).then(
+        factor.otherwise((ranks - 1) / ranks) * payload / transfer
+    )
 
 
 def _flags(step_time: float, on_cpu: bool) -> pl.Expr:
@@ -150,12 +168,12 @@ def traffic_table(collectives: pl.DataFrame, typical: Typical) -> pl.DataFrame:
         rows.sort(pl.col("purpose") == Purpose.BOOKKEEPING, maintain_order=True)
         .group_by("axis", "kind", maintain_order=True)
         .agg(
-            pl.col("group_size").first(),
+            pl.col("group_size", "fastest_bus").first(),
             pl.col(summed).sum() / pl.col("rank").n_unique(),
             pl.col("transfer_is_bound").any(),
             sized=sized.all(),
         )
         .with_columns(payload=pl.when("sized").then("payload"))
         .with_columns(bus_bandwidth=bus_bandwidth(pl.col("payload"), pl.col("link_time")))
-        .drop("sized")
+        .drop("sized", "fastest_bus")
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 import polars as pl
 
+from tracelens.analysis.suspects import kernel_notes
 from tracelens.analysis.typical import Typical
 from tracelens.model import units
 from tracelens.model.notes import Note
@@ -19,11 +20,30 @@ CUDA_GRAPHS_OFF = (
     "`--training.disable_cuda_graphs`, and for its graph trainer also `--compile.disable_passes cudagraph_pass`. "
     'With torch.compile, leave out `mode="reduce-overhead"`'
 )
+DEVICE_ONLY = Note(
+    "device_only",
+    "Only the device's activity is recorded. Without host ops, steps and phases cannot be told, nor the size or the "
+    "purpose of a collective, nor what the host was doing.",
+    "Record with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA].",
+)
+NEED_HOST_OPS = ("no_steps", "no_sizes", "unknown_purpose", "unknown_flavour", "inferred_waits")  # or their fixes fail
 
 
-def health_notes(run: Run, typical: Typical, kernels_seem_missing: bool) -> list[Note]:
+def health_notes(run: Run, typical: Typical, kernels_seem_missing: bool, too_fast: int) -> list[Note]:
     """Warnings first."""
-    notes = [*run.notes, *_rank_notes(run), *_ranks(run), *_steps(run, typical), *_collectives(run)]
+    notes = [*run.notes, *_rank_notes(run), *_ranks(run), *_late_start(typical), *_steps(run, typical)]
+    notes += [*_collectives(run), *kernel_notes(run)]
+    if too_fast:
+        notes.append(
+            Note(
+                "impossible_sizes",
+                f"No link is fast enough for the recorded size of {units.count(too_fast, 'collective')}, so those "
+                "sizes are wrong and give no bandwidth.",
+                "Check the payloads with `tracelens buckets` before acting on a bucket size.",
+            )
+        )
+    if not any(timeline.info.has_host_ops for timeline in run.ranks.values()):
+        notes = [DEVICE_ONLY, *(note for note in notes if note.code not in NEED_HOST_OPS)]
     if all(timeline.memory.is_empty() for timeline in run.ranks.values()):
         notes.append(Note("no_memory", "No device memory is recorded.", "Record with profile_memory=True.", "info"))
     if kernels_seem_missing:
@@ -83,6 +103,23 @@ def _ranks(run: Run) -> Iterator[Note]:
             )
 
 
+def _late_start(typical: Typical) -> Iterator[Note]:
+    if late := typical.late_start:
+        steps = f"step {units.ranges(late.steps)}"
+        outcome = f"So {steps} is left out of the averages."
+        if not typical.is_steady:
+            outcome = (
+                f"With too few other steps, the figures are of {units.ranks(late.ranks)} alone, which hardly waited "
+                "for peers, and stragglers cannot be told."
+            )
+        yield Note(
+            "late_start",
+            f"The recording of {units.ranks(late.ranks)} began {units.duration(late.delay)} late, as when a profiler "
+            f"is slow to start, and the other ranks waited for that in {steps}. {outcome}",
+            "Record more steps, with warmup=1 or more in the profiler's schedule.",
+        )
+
+
 def _steps(run: Run, typical: Typical) -> Iterator[Note]:
     source = run.first.info.step_source
     if source != "markers":
@@ -99,7 +136,7 @@ def _steps(run: Run, typical: Typical) -> Iterator[Note]:
     ):
         if steps := sorted(set(run.steps.filter(column)["step"])):
             left = "there is no better one" if typical.all_suspect else "left out of the averages"
-            if len(typical.ranks) < len(run.ranks) and column == "partial":
+            if len(typical.ranks) < len(run.ranks) and column == "partial" and typical.is_steady:
                 left = f"the averages are of {units.ranks(typical.ranks)}"
             yield Note(code, f"Step {units.ranges(steps)} is {what}: {left}.", fix)
     if typical.left_out:
@@ -130,12 +167,15 @@ def _collectives(run: Run) -> Iterator[Note]:
     in_steps = table.filter(pl.col("step").is_not_null(), pl.col("kind") != Kind.BARRIER)
     if len(unsized := in_steps.filter(pl.col("payload").is_null())):
         replayed = unsized["replayed"].any()
+        fix = f"Record once with CUDA graphs off. {CUDA_GRAPHS_OFF}." if replayed else "Record with record_shapes=True."
+        if run.first.info.header.record_shapes and not replayed:
+            fix = "Shapes were recorded, but only the calls of a process group carry sizes."
         yield Note(
             "no_sizes",
             f"{units.percent(len(unsized) / len(in_steps))} of the collectives have no size"
             f"{', because they are replayed from a CUDA graph' * replayed}, so their bandwidth and efficiency are "
             "unknown.",
-            f"Record once with CUDA graphs off. {CUDA_GRAPHS_OFF}." if replayed else "Record with record_shapes=True.",
+            fix,
             "warning" if len(unsized) > 0.1 * len(in_steps) else "info",
         )
     if unknown := len(in_steps.filter(purpose=Purpose.UNKNOWN)):

@@ -93,11 +93,25 @@ def gloo_prior(kind: Kind, ranks: int | None) -> Prior:
     )
 
 
-def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement: Placement) -> Prior:
-    device = next(
+def _device_class(device_name: str | None) -> DeviceClass:
+    return next(
         (device for names, device in _DEVICES.items() if re.search(rf"\b({names})\b", device_name or "", re.I)),
         _UNKNOWN_DEVICE,
     )
+
+
+def fastest_bus(kind: Kind, device_name: str | None, on_cpu: bool) -> float:
+    """GB/s. A collective that seems faster has a wrong size."""
+    if on_cpu:
+        return GLOO_CEILING
+    device = _device_class(device_name)
+    # Bridges can join PCIe cards, and a switch that reduces lets an all-reduce's bus bandwidth pass the nominal rate.
+    fastest = device.fabric if device.is_known and device is not _PCIE else _FASTEST_FABRIC
+    return fastest * (2 if kind is Kind.ALL_REDUCE else 1.2)
+
+
+def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement: Placement) -> Prior:
+    device = _device_class(device_name)
     size = max(ranks or 2, 2)
     wire_factor = bus_factor(kind, size) or 1
     # A small group opens fewer channels than would fill the fabric.
@@ -115,9 +129,6 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
     doubts = (not device.is_known) + (not placed)
     # Networks differ between sites far more than the fabric of one device does.
     beta_doubt = (0.35 if placement.crosses_nodes else 0.15) + 0.6 * doubts
-    # Bridges can join PCIe cards, and a switch that reduces lets an all-reduce's bus bandwidth pass the nominal rate.
-    fastest = device.fabric if device.is_known and device is not _PCIE else _FASTEST_FABRIC
-    ceiling = fastest * (2 if kind is Kind.ALL_REDUCE else 1.2)
     return Prior(
         latency=latency,
         beta=beta,
@@ -128,6 +139,6 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
         misfit=0.1,
         switching=(size * 128 * KIB, size * 2 * MIB),
         drift=0.08 + 0.03 * doubts,
-        least_beta=wire_factor / ceiling,
+        least_beta=wire_factor / fastest_bus(kind, device_name, False),
         wire_factor=wire_factor,
     )

@@ -93,6 +93,8 @@ def _late_ranks(rows: pl.DataFrame, step_time: float) -> pl.DataFrame:
 def find_stragglers(
     run: Run, collectives: pl.DataFrame, typical: Typical, step_times: pl.DataFrame, stages: Mapping[int, int]
 ) -> list[Straggler]:
+    if not typical.is_steady:
+        return []  # the others queued their work while they waited, so the late rank would seem late throughout
     rows = _matched(collectives).filter(pl.col("step").is_in(typical.counted))
     step_time = float(np.mean(typical.cycle_times))
     late = _late_ranks(rows, step_time)

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import polars as pl
 
+from tracelens.analysis.late_start import LateStart
 from tracelens.model.errors import TracelensError
 from tracelens.model.run import Run
 from tracelens.model.terms import Kind, Purpose
+
+WARM_UP = 2  # times as long as the only other step of its kind, from which a first step is not typical
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Typical:
     ranks: tuple[int, ...]  # that are averaged: all, unless some have no whole step
     left_out: tuple[int, ...]  # whole steps that are unlike the rest
     all_suspect: bool  # every step is partial or compiles, so they had to be used
+    late_start: LateStart | None = None
+
+    @property
+    def is_steady(self) -> bool:
+        """False where steps had to be counted in which ranks waited for a late profiler."""
+        return not (self.late_start and set(self.late_start.steps) & set(self.counted))
 
     @property
     def counted(self) -> tuple[int, ...]:
@@ -59,9 +68,24 @@ class Typical:
         return rows.filter(pl.col("step").is_in(list(self.weights))).with_columns(pl.col(columns) * weight)
 
 
-def find_typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int]) -> Typical:
-    flagged = step_times.with_columns(suspect=pl.col("partial") | pl.col("compiles"))
-    ranks = list(run.ranks)
+def find_typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int], late: LateStart | None) -> Typical:
+    with_all = _typical(run, step_times, stages, list(run.ranks))
+    if late is None:
+        return with_all
+    if not set(late.steps) & set(with_all.counted):
+        return replace(with_all, late_start=late)
+    later = sorted({*with_all.counted, *with_all.left_out} - set(late.steps))
+    if len(later) < with_all.cycle:  # the ranks that came last waited for nobody, so their steps are the true ones
+        return replace(_typical(run, step_times, stages, list(late.ranks)), late_start=late)
+    # Whole cycles are counted from the end, away from the disturbance.
+    kept = later[len(later) % with_all.cycle :]
+    steady = _typical(run, step_times.filter(pl.col("step").is_in(kept)), stages, list(with_all.ranks))
+    return replace(steady, left_out=tuple(sorted(set(later) - set(steady.counted))), late_start=late)
+
+
+def _typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int], ranks: list[int]) -> Typical:
+    suspect = pl.col("partial") | pl.col("compiles")
+    flagged = step_times.filter(pl.col("rank").is_in(ranks)).with_columns(suspect=suspect)
     steps = _common_steps(flagged, ranks)
     if steps["suspect"].all() and len(whole := flagged.filter(~pl.col("partial"))):
         counts = Counter(whole["rank"])
@@ -89,6 +113,8 @@ def find_typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int]) 
         own = [step for step in counted if signatures[step] == signature]
         ordered = sorted(own, key=spans.__getitem__)
         middle = ordered[(count - 1) // 2 : count // 2 + 1]
+        if count == 2 and ordered[1] == counted[0] and spans[ordered[1]] > WARM_UP * spans[ordered[0]]:
+            middle = ordered[:1]
         time = fmean(spans[step] for step in middle)
         kinds.append(StepKind(tuple(own), tuple(middle), count / len(counted), calls[middle[0]], time))
     cycle_times = [fmean(spans[step] for step in counted[at : at + cycle]) for at in range(0, len(counted), cycle)]

@@ -31,7 +31,7 @@ _SPELLINGS: dict[int, str] = {
     Category.KERNEL: "kernel mtia_ccp_events",
     Category.MEMCPY: "gpu_memcpy memcpy",
     Category.MEMSET: "gpu_memset memset",
-    Category.API: "cuda_runtime cuda_driver runtime xpu_runtime xpu_driver mtia_runtime",
+    Category.API: "runtime",
     Category.OP: "cpu_op operator",
     Category.ANNOTATION: "user_annotation",
     Category.SYNC: "cuda_sync xpu_sync",
@@ -41,6 +41,8 @@ _SPELLINGS: dict[int, str] = {
     _Other.IGNORED: "gpu_user_annotation user cuda_event cuda_profiler_range trace xpu_scope_profiler",
 }
 _CATEGORIES = {spelling: int(code) for code, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_ANY_RUNTIME = re.compile(r"\w+_(runtime|driver)")  # cuda_runtime, xpu_driver, privateuse1_runtime and so on
+_ANY_DEVICE = re.compile(r"(?i)kernel|device|(\b|_)([ghntx]pu|mlu|mtia)")
 _PHASES = {"i": _Other.INSTANT, "I": _Other.INSTANT, "M": _Other.METADATA, "B": _Other.UNKNOWN}
 _GC = "Python GC"
 _MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
@@ -84,11 +86,12 @@ class Columns:
         self.names: list[str] = []
         self.processes = Processes()
         self.unknown: Counter[str] = Counter()  # spans left out, by category
+        self._unknown_rows: set[tuple[str, int, bool]] = set()  # category, pid, and whether a launch is named
         self.untimed = 0
         self.negative = 0
         self._name_ids = _Memo(self._new_name)
         self._name_traits = bytearray()
-        self._categories = _Memo[str | None](lambda cat: _CATEGORIES.get((cat or "").lower(), _Other.UNKNOWN))
+        self._categories = _Memo[str | None](lambda written: _category((written or "").lower()))
         self._phases = _Memo[str](lambda ph: _PHASES.get(ph, _Other.IGNORED))
         self._spans, self._memory = _Table(), _Table()
         self._args: dict[str | None, int] = {None: 0}  # most events have none, and steps repeat the rest
@@ -106,7 +109,9 @@ class Columns:
             elif event.pid == "CPU functions":  # the profiler before Kineto
                 codes[row] = Category.OP
             else:
-                self.unknown[event.cat or "no category"] += 1
+                self.unknown[category := event.cat or "no category"] += 1
+                launched = (event.args or NO_ARGS).correlation != NO_ID
+                self._unknown_rows.add((category, fields.integer(event.pid), launched))
         if len(rows := np.flatnonzero(codes < _Other.IGNORED)):
             self._add_spans(batch, rows, codes[rows])
         if memory := [row for row in _rows(codes == _Other.INSTANT) if events[row].name in (_MEMORY, _OUT_OF_MEMORY)]:
@@ -126,6 +131,16 @@ class Columns:
         args = pl.Series(list(self._args), dtype=pl.String).gather(columns["args"])
         frame = pl.DataFrame({**columns, "args": args}, schema=EVENT_SCHEMA)
         return frame.filter(timed) if self.untimed else frame
+
+    def unknown_device_work(self, spans: pl.DataFrame) -> tuple[str, ...]:
+        """Categories that are named for a device, were launched, or lie on rows of their own."""
+        if not self._unknown_rows:
+            return ()
+        hosts = set(spans.filter(pl.col("category").is_in([Category.OP.value, Category.API.value]))["pid"].unique())
+        rows = self._unknown_rows
+        return tuple(
+            sorted({cat for cat, pid, launched in rows if launched or pid not in hosts or _ANY_DEVICE.search(cat)})
+        )
 
     def memory(self, base: int) -> pl.DataFrame:
         """With a `pid` column, by which merged ranks are told apart."""
@@ -166,6 +181,7 @@ class Columns:
             start=start,
             end=start + np.maximum(duration, 0),
             correlation=fields.integers([arg.correlation for arg in args]),
+            external=fields.integers([arg.external for arg in args]),
             shape=shape,
             args=self._args_ids(args, category, traits),
         )
@@ -202,6 +218,10 @@ class Columns:
             | _IS_GC * (written == _GC)
         )
         return len(self.names) - 1
+
+
+def _category(spelling: str) -> int:
+    return _CATEGORIES.get(spelling, Category.API if _ANY_RUNTIME.fullmatch(spelling) else _Other.UNKNOWN)
 
 
 def _rows(mask: NDArray[np.bool_]) -> list[int]:

@@ -24,7 +24,7 @@ _USUAL_EXPANSION = 15
 _ARCHIVE = re.compile(r"\.(zip|tgz|tzst|txz|tar(\.\w+)?)$", re.IGNORECASE)
 _TRACE_SUFFIX = r"\.(json|gz|zst|xz|bz2)$"
 _NAMED_LIKE_A_TRACE = re.compile(r"(rank|trace).*" + _TRACE_SUFFIX, re.IGNORECASE)
-_COULD_BE_A_TRACE = re.compile(_TRACE_SUFFIX, re.IGNORECASE)
+_COULD_BE_A_TRACE = re.compile(_TRACE_SUFFIX + r"|\.(pftrace|perfetto.trace|pb|nsys-rep)$", re.IGNORECASE)
 
 
 @dataclass

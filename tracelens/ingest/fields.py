@@ -35,6 +35,7 @@ _KeptArgs: Any = msgspec.defstruct(
 
 class Args(_KeptArgs, gc=False):  # type: ignore[misc,call-arg]
     correlation: Any = NO_ID
+    external: Any = field(default=NO_ID, name="External id")
     grid: Raw = ABSENT
     old_input_dims: Raw = field(default=ABSENT, name="Input dims")
     reserved: Any = field(default=None, name="Total Reserved")

@@ -15,6 +15,7 @@ import orjson
 
 from tracelens.ingest import repair
 from tracelens.ingest.cursor import MAX_VALUE, Cursor, TooLarge
+from tracelens.ingest.other_formats import HEAD, other_profile
 from tracelens.ingest.streams import Blocks, Unreadable, as_utf8
 from tracelens.model.units import KIB, MIB
 
@@ -116,7 +117,8 @@ class Scanner:
 
     def _open(self) -> Outline:
         cursor, outline = self.cursor, Outline()
-        opener = cursor.skip(_PADDING)
+        cursor.fill(HEAD)
+        head, opener = cursor.copy(HEAD), cursor.skip(_PADDING)
         if opener == b"[" and cursor.match(_FIRST_EVENT):
             outline.bare = True
         elif opener == b"{":
@@ -128,6 +130,8 @@ class Scanner:
                 raise NotATrace("is empty")
             if "schemaVersion" in outline.keys and "deviceProperties" in outline.keys:
                 raise Unreadable("is cut off before its first event")
+            if other := other_profile(head):
+                raise Unreadable(f"is {other}; open the JSON that torch.profiler's export_chrome_trace writes")
             found = 'no "traceEvents" in it' if opener in b"[{" else "not JSON"
             raise NotATrace(f"is not a PyTorch profiler trace ({found})")
         cursor.advance(1)

@@ -36,6 +36,7 @@ EVENT_SCHEMA = pl.Schema(
         "start": pl.Int64(),  # ns, with the file's time base added
         "end": pl.Int64(),
         "correlation": pl.Int64(),  # NO_ID when absent
+        "external": pl.Int64(),  # an op's id, which the runtime calls that it makes repeat; NO_ID when absent
         "shape": pl.UInt64(),  # hash of a kernel's grid or a matmul op's input dims, else 0
         "args": pl.String(),  # a JSON object of KEPT_ARGS; null on all but a few events
     }
@@ -58,7 +59,7 @@ MEMORY_EVENT_SCHEMA = pl.Schema(
 PARAMETER_OPS = r"aten::(addcdiv_|_foreach_(addcdiv_|add_|lerp_|norm)|_fused_(adam|adamw|sgd|adagrad)_)$"
 # `args` is kept on host events with these names, on SYNC events, and on any event that has a "Collective name".
 NAMES_WITH_ARGS = re.compile(
-    r"record_param_comms$|_?c10d\w*::|(nccl|gloo|xccl|ucc|mpi):|symm_mem::|bucketing::|fsdp::|CompiledFunction$"
+    r"record_param_comms$|_?c10d\w*::|(\w{1,3}ccl|cncl|gloo|ucc|mpi):|symm_mem::|bucketing::|fsdp::|CompiledFunction$"
     rf"|{PARAMETER_OPS}"
 )
 KEPT_ARGS = (
@@ -126,3 +127,4 @@ class RankEvents:
     notes: tuple[Note, ...] = ()
     truncated: bool = False  # the file was cut off inside its events
     skipped_events: int = 0  # beyond repair
+    unknown_device_work: tuple[str, ...] = ()  # categories that were left out, and seem to be a device's

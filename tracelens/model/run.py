@@ -163,10 +163,12 @@ class RankInfo(msgspec.Struct, frozen=True):
     graphs: tuple[GraphRecord, ...] = ()  # as `capture` stored them
     joint_graph: bool = False  # forward and backward were traced as one graph, and ran without autograd
     trainer: str | None = None  # "torchtitan" or "Lightning", where the trace shows it
+    has_host_ops: bool = True  # false where only the device's activity was recorded
     host_events: int = 0  # recorded host spans, each of which cost profiler time
     lost: tuple[tuple[int, int], ...] = ()  # stretches whose device events are missing
     notes: tuple[Note, ...] = ()
-    shift: int = 0  # table time + shift = the file's own time
+    shift: int = 0  # the file's own time at the run's time 0
+    drift: float = 0.0  # the share by which the file's times are shrunk from there on
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,7 @@ class Clock:
     offset: int  # ns subtracted from its times
     residual: int | None  # median ns by which matched collectives still end apart; null if none matched
     matched: int
+    drift: float = 0.0  # the share by which it runs fast
 
 
 @dataclass(frozen=True, eq=False)

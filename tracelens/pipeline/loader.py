@@ -69,7 +69,7 @@ def load_host_spans(rank: RankTimeline, cancel: threading.Event | None = None) -
     source = rank.info.source
     for events in ingest.read(source, Meter(None, cancel).check):
         if events.source == source and events.header == rank.info.header:
-            return timeline.host_spans(events, rank.info.shift)
+            return timeline.host_spans(events, rank.info.shift, rank.info.drift)
     raise TracelensError(f"{source.label}: has changed since it was opened")
 
 

@@ -94,8 +94,7 @@ def _ranks(analysis: Analysis) -> list[Document]:
         flags = {name: row[name] for name in ("step", "partial", "compiles")}
         steps[row["rank"]].append({**flags, "counted": row["step"] in counted, **_times(row)})
     causes: dict[int, Document] = defaultdict(dict)
-    exposed = analysis.stretches.group_by("rank", "cause").agg((pl.col("end") - pl.col("start")).sum())
-    for rank, cause, time in exposed.sort("rank", "cause").rows():
+    for rank, cause, time in analysis.whole_causes.rows():
         causes[rank][cause] = microseconds(time)
     payloads: dict[int, Document] = defaultdict(dict)
     unsized: dict[int, int] = defaultdict(int)
@@ -116,6 +115,7 @@ def _ranks(analysis: Analysis) -> list[Document]:
             "unsized_collectives": unsized[rank],
             "causes_us": causes[rank],
             "clock_offset_us": microseconds(run.clocks[rank].offset),
+            "clock_drift_ppm": run.clocks[rank].drift * 1e6,
             "clock_residual_us": microseconds(run.clocks[rank].residual),
             "memory": _memory(peaks[rank]) if rank in peaks else None,
         }

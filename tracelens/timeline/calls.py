@@ -21,7 +21,8 @@ _COUNTERS = r'"(Seq|Comms Id)":\s*"?-?\d+"?'
 _KINDS = (
     ("allgather", Kind.ALL_GATHER), ("reducescatter", Kind.REDUCE_SCATTER), ("allreduce", Kind.ALL_REDUCE),
     ("alltoall", Kind.ALL_TO_ALL), ("dispatch", Kind.ALL_TO_ALL), ("combine", Kind.ALL_TO_ALL),
-    ("crossdevicereduce", Kind.ALL_REDUCE), ("broadcast", Kind.BROADCAST), ("barrier", Kind.BARRIER),
+    ("a2a", Kind.ALL_TO_ALL), ("crossdevicereduce", Kind.ALL_REDUCE),
+    ("broadcast", Kind.BROADCAST), ("barrier", Kind.BARRIER),
     ("sendrecv", Kind.SEND_RECV), ("send", Kind.SEND), ("recv", Kind.RECV), ("reduce", Kind.REDUCE),
     ("gather", Kind.GATHER), ("scatter", Kind.SCATTER),
 )  # fmt: skip
@@ -29,7 +30,7 @@ _KINDS = (
 
 @lru_cache(maxsize=1024)
 def kind_of(name: str) -> Kind:
-    squeezed = name.partition("(")[0].lower().replace("_", "")
+    squeezed = name.replace("(anonymous namespace)", "").partition("(")[0].lower().replace("_", "")
     return next((kind for word, kind in _KINDS if word in squeezed), Kind.UNKNOWN)
 
 

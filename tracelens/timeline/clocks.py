@@ -1,69 +1,99 @@
-"""Clock offsets between ranks. Nothing synchronises hosts, but a collective ends on all of its ranks at once."""
+"""Clock offsets and drift between ranks, from the fact that a collective ends on all of its ranks at once."""
 
 from collections.abc import Mapping
+from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from tracelens.model.intervals import ints
+from tracelens.model.intervals import Ints, ints
 from tracelens.model.run import Clock
 from tracelens.model.terms import POINT_TO_POINT, Kind
 
 SYMMETRIC = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE, Kind.ALL_TO_ALL, Kind.BARRIER, Kind.UNKNOWN)
 WIDEST_SHIFT = 200  # collectives by which two captures may be out of step
 NOISE = 20_000  # ns; ranks of one host end this far apart
+ENOUGH_ENDS, ENOUGH_FOR_DRIFT = 5, 10
+TIGHT = 50_000  # ns; where ends scatter less, their median is a better guide than the clocks, however small it is
+LEAST_DRIFT = 5_000  # ns over the recording
+FASTEST_DRIFT = 0.01  # anything more is collectives that were paired wrongly
 
 
-def estimate_offsets(rows: pl.DataFrame, hosts: Mapping[int, str | None]) -> dict[int, int]:
-    """Each rank's clock minus the first rank's, passed on through the groups that ranks share."""
+class Skew(NamedTuple):
+    """A rank's clock minus the first rank's is offset + drift x (time - since)."""
+
+    offset: int = 0
+    drift: float = 0.0
+    since: int = 0
+    is_exact: bool = False
+
+    def at(self, time: int) -> int:
+        return self.offset + round(self.drift * (time - self.since))
+
+
+def corrected(times: pl.Expr, shift: int | pl.Expr, drift: float | pl.Expr) -> pl.Expr:
+    """A file's times on the run's axis."""
+    if isinstance(drift, float) and not drift:
+        return times - shift
+    return times - shift - ((times - shift) * drift).round().cast(pl.Int64)
+
+
+def estimate_skews(rows: pl.DataFrame, hosts: Mapping[int, str | None], on_cpu: bool) -> dict[int, Skew]:
+    """Each rank's skew, passed on through the groups that ranks share."""
     ends = rows.select("rank", "match", "lane", "size", "end", "kind")
     symmetric = ends.filter(pl.col("kind").is_in(SYMMETRIC))
     pairs = ends.filter(pl.col("kind").is_in(POINT_TO_POINT))
-    offsets: dict[int, int] = {}
-    while unplaced := [rank for rank in hosts if rank not in offsets]:
-        found = {}
-        if offsets:
-            found = (
-                _from_matches(symmetric, offsets) or _from_rhythm(symmetric, offsets) or _from_matches(pairs, offsets)
-            )
-        offsets |= found or {unplaced[0]: 0}
-    # Ranks of one host read one clock, and what was measured between them is noise.
+    skews: dict[int, Skew] = {}
+    while unplaced := [rank for rank in hosts if rank not in skews]:
+        placed = {}
+        if skews:
+            placed = _from_matches(symmetric, skews) or _from_rhythm(symmetric, skews) or _from_matches(pairs, skews)
+        skews |= placed or {unplaced[0]: Skew()}
+    # Ranks of one host read one clock, so a doubtful difference between them is noise. Each GPU has its own.
     first_on_host: dict[str, int] = {}
     for rank, host in hosts.items():
-        if host and abs(offsets[rank] - offsets[first_on_host.setdefault(host, rank)]) < 50 * NOISE:
-            offsets[rank] = offsets[first_on_host[host]]
-    return offsets
+        if host and (on_cpu or not skews[rank].is_exact):
+            neighbour = skews[first_on_host.setdefault(host, rank)]
+            if abs(skews[rank].offset - neighbour.offset) < 50 * NOISE:
+                skews[rank] = neighbour
+        elif host:
+            first_on_host.setdefault(host, rank)
+    return skews
 
 
-def _aligned(ends: pl.DataFrame, offsets: Mapping[int, int]) -> pl.DataFrame:
-    """Null ends for ranks that have no offset yet."""
-    return ends.with_columns(
-        aligned=pl.col("end") - pl.col("rank").replace_strict(offsets, default=None).cast(pl.Int64)
-    )
+def _aligned(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> pl.DataFrame:
+    """Null ends for ranks that have no skew yet."""
+    schema = {"rank": pl.Int64, "offset": pl.Int64, "drift": pl.Float64, "since": pl.Int64}
+    table = pl.DataFrame([(rank, *skew[:3]) for rank, skew in skews.items()], schema=schema, orient="row")
+    aligned = corrected(pl.col("end"), pl.col("since"), pl.col("drift")) + pl.col("since") - pl.col("offset")
+    return ends.join(table, on="rank", how="left", maintain_order="left").with_columns(aligned=aligned)
 
 
-def _from_matches(ends: pl.DataFrame, offsets: Mapping[int, int]) -> dict[int, int]:
-    gaps = _aligned(ends, offsets).with_columns(gap=pl.col("end") - pl.col("aligned").min().over("match"))
+def _from_matches(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Skew]:
+    middle = pl.col("aligned").sort(nulls_last=True).get((pl.col("aligned").count() // 2).cast(pl.Int64))
+    gaps = _aligned(ends, skews).with_columns(gap=pl.col("end") - middle.over("match"))
     unplaced = gaps.filter(pl.col("aligned").is_null()).drop_nulls("gap")
-    return {rank: _significant(ints(own["gap"])) for (rank,), own in unplaced.group_by("rank")}
+    return {rank: _fit(ints(rows["end"]), ints(rows["gap"])) for (rank,), rows in unplaced.group_by("rank")}
 
 
-def _from_rhythm(ends: pl.DataFrame, offsets: Mapping[int, int]) -> dict[int, int]:
+def _from_rhythm(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Skew]:
     """With nothing matched yet: slide each rank's collectives along a placed rank's until sizes and spacing agree."""
-    found = {}
-    lanes = sorted(_aligned(ends, offsets).partition_by("lane"), key=len)
+    fitted = {}
+    lanes = sorted(_aligned(ends, skews).partition_by("lane"), key=len)
     for lane in lanes:
         placed = lane.drop_nulls("aligned")
         if placed.is_empty():
             continue
         reference = placed.filter(pl.col("rank") == placed["rank"][0])
-        for (rank,), own in lane.filter(pl.col("aligned").is_null()).group_by("rank"):
-            if (gaps := _best_shift(reference, own)) is not None:
-                found[rank] = _significant(gaps)  # the longest lane comes last, and decides
-    return found
+        for (rank,), rows in lane.filter(pl.col("aligned").is_null()).group_by("rank"):
+            if paired := _best_shift(reference, rows):
+                fitted[rank] = _fit(*paired)  # the longest lane comes last, and decides
+    return fitted
 
 
-def _best_shift(reference: pl.DataFrame, own: pl.DataFrame) -> np.ndarray | None:
+def _best_shift(reference: pl.DataFrame, own: pl.DataFrame) -> tuple[Ints, Ints] | None:
+    """The rank's ends that pair up, and their gaps."""
     their_ends, their_sizes, ends, sizes = map(ints, (reference["aligned"], reference["size"], own["end"], own["size"]))
     best, best_score = None, np.inf
     for shift in sorted(range(-min(WIDEST_SHIFT, len(ends)), min(WIDEST_SHIFT, len(their_ends))), key=abs):
@@ -75,17 +105,37 @@ def _best_shift(reference: pl.DataFrame, own: pl.DataFrame) -> np.ndarray | None
         gaps = ends[mine : mine + count] - their_ends[theirs : theirs + count]
         score = np.abs(gaps - np.median(gaps)).mean()
         if score < 0.5 * best_score:  # a larger shift must be clearly better
-            best, best_score = gaps, score
+            best, best_score = (ends[mine : mine + count], gaps), score
     return best
 
 
-def _significant(gaps: np.ndarray) -> int:
-    """The median gap, or 0 if the scatter around it could hide it."""
-    middle = int(np.sort(gaps)[len(gaps) // 2])
-    return middle if abs(middle) > 3 * np.median(np.abs(gaps - middle)) + NOISE else 0
+def _fit(ends: Ints, gaps: Ints) -> Skew:
+    """Medians throughout, as some collectives end far apart. What the scatter could hide is taken as 0."""
+    order = np.argsort(ends)
+    since, rough = int(ends[order[0]]), int(np.sort(gaps)[len(gaps) // 2])
+    times, rest = (ends[order] - since).astype(np.float64), (gaps[order] - rough).astype(np.float64)
+    drift = _drift(times, rest)
+    rest -= drift * times
+    middle = np.sort(rest)[len(rest) // 2]
+    offset, scatter = rough + round(middle), np.median(np.abs(rest - middle))
+    is_exact = bool(len(gaps) >= ENOUGH_ENDS and scatter <= TIGHT)
+    stands_out = abs(offset) > NOISE + scatter * min(3, 6 / sqrt(len(gaps)))
+    return Skew(offset if is_exact or stands_out or drift else 0, drift, since, is_exact)
 
 
-def describe_clocks(rows: pl.DataFrame, offsets: Mapping[int, int]) -> dict[int, Clock]:
+def _drift(times: np.ndarray, gaps: np.ndarray) -> float:
+    """The median slope from each end in the first half to its counterpart in the second."""
+    half = len(times) // 2
+    if len(times) < ENOUGH_FOR_DRIFT or not (apart := times[-half:] - times[:half]).all():
+        return 0.0
+    drift = float(np.median((gaps[-half:] - gaps[:half]) / apart))
+    rest = gaps - drift * times
+    scatter = np.median(np.abs(rest - np.median(rest)))
+    stands_out = abs(drift) * np.median(apart) > 10 * scatter / sqrt(half)  # about four standard errors
+    return drift if stands_out and abs(drift) * times[-1] > LEAST_DRIFT and abs(drift) < FASTEST_DRIFT else 0.0
+
+
+def describe_clocks(rows: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Clock]:
     """`rows` are on aligned clocks."""
     symmetric = pl.col("kind").is_in(SYMMETRIC)
     only_pairs = pl.col("kind").is_in(POINT_TO_POINT) & ~symmetric.any()
@@ -95,4 +145,7 @@ def describe_clocks(rows: pl.DataFrame, offsets: Mapping[int, int]) -> dict[int,
     apart = pl.when(is_reference).then(apart.sum().over("match") // (pl.col("matched_ranks") - 1)).otherwise(apart)
     table = shared.with_columns(apart=apart).group_by("rank").agg(pl.col("apart").median().cast(pl.Int64), pl.len())
     measured = {rank: (residual, count) for rank, residual, count in table.rows()}
-    return {rank: Clock(offsets[rank], *measured.get(rank, (None, 0))) for rank in sorted(offsets)}
+    return {
+        rank: Clock(skew.offset, *measured.get(rank, (None, 0)), drift=skew.drift)
+        for rank, skew in sorted(skews.items())
+    }

@@ -8,7 +8,7 @@ import polars as pl
 
 from tracelens.model.errors import TracelensError
 from tracelens.model.events import NO_ID, Category
-from tracelens.model.intervals import Ints, ints
+from tracelens.model.intervals import Ints, ints, take
 from tracelens.model.run import ROLE
 from tracelens.model.terms import Role
 from tracelens.timeline import names, tensors
@@ -35,18 +35,18 @@ def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
         .join(launches, on="correlation", how="left")
         .sort("start", "ordinal")
         .rename({"tid": "stream"})
+        .with_columns(
+            replayed=pl.col("correlation").is_in(trace.api(names.GRAPH_LAUNCH)["correlation"].implode())
+            & pl.col("launch").is_not_null()
+        )
     )
     anchors = launch_anchors(work)
     callers = trace.ops.around(anchors)
     ops = trace.ops.column("name_id", callers)
     # One grid serves matrix products of any depth, which only the op's sizes tell apart.
     shape = work["shape"] ^ trace.ops.column("shape", callers).fill_null(0)
-    return _classify(trace, work, anchors, ops, comm_patterns).with_columns(
-        name=trace.labels(work["name_id"]),
-        op=trace.labels(ops),
-        shape=shape,
-        replayed=pl.col("correlation").is_in(trace.api(names.GRAPH_LAUNCH)["correlation"].implode())
-        & pl.col("launch").is_not_null(),
+    return _classify(trace, work, anchors, callers, comm_patterns).with_columns(
+        name=trace.labels(work["name_id"]), op=trace.labels(ops), shape=shape
     )
 
 
@@ -60,14 +60,14 @@ def launch_anchors(work: pl.DataFrame) -> pl.DataFrame:
 
 
 def _classify(
-    trace: Trace, work: pl.DataFrame, anchors: pl.DataFrame, ops: pl.Series, comm_patterns: Sequence[str]
+    trace: Trace, work: pl.DataFrame, anchors: pl.DataFrame, callers: Ints, comm_patterns: Sequence[str]
 ) -> pl.DataFrame:
     category = work["category"].to_numpy()
     kernel = category == Category.KERNEL
     copy = (category == Category.MEMCPY) | trace.is_named(work, names.COPY_KERNEL)
     named_comm = kernel & trace.is_named(work, names.COMM_KERNEL)
-    from_aten = np.append(trace.matches(r"^aten::"), False)[ints(ops.cast(pl.Int64).fill_null(NONE))]
-    backend = trace.nest(names.BACKEND_CALL).around(anchors)
+    from_aten = np.append(trace.matches(r"^aten::"), False)[take(ints(trace.ops.spans["name_id"]), callers, NONE)]
+    backend = _collective_calls(trace, work, anchors, callers, named_comm)
     symmetric = trace.nest(names.SYMMETRIC_CALL).around(anchors)
     by_backend = (backend != NONE) & ~from_aten
     # Fused symmetric-memory ops also launch real matrix products.
@@ -103,6 +103,28 @@ def _classify(
         packs=pl.Series(packs),
         call=pl.Series(call),
     )
+
+
+def _collective_calls(
+    trace: Trace, work: pl.DataFrame, anchors: pl.DataFrame, callers: Ints, named_comm: np.ndarray
+) -> Ints:
+    """The collective's span that launched each row. One that was left open also holds launches that are not its own."""
+    spans = trace.nest(names.BACKEND_CALL)
+    around = spans.around(anchors)
+    later_op = take(trace.ops.starts, callers, 0) > take(spans.starts, around, 0)
+    is_plumbing = trace.matches(f"{names.COMMS_RECORD}|{names.C10D_CALL}|^aten::")
+    in_other_op = later_op & ~is_plumbing[take(ints(trace.ops.spans["name_id"]), callers, 0)]
+    # Where the library's kernels have names that are known, any other kernel on the busiest stream is the model's.
+    named = trace.is_named(work, names.BACKEND_KERNEL)
+    stream = ints(work["stream"])
+    beside_named = (
+        (work["category"] == Category.KERNEL).to_numpy()
+        & ~named_comm
+        & ~trace.is_named(work, names.COPY_KERNEL)
+        & (np.isin(around, around[named]) | (named.any() & (stream == work["stream"].mode().min())))
+    )
+    computes = trace.is_named(work, names.COMPUTE_KERNEL) & ~named_comm
+    return np.where(work["replayed"].to_numpy() | in_other_op | beside_named | computes, NONE, around)
 
 
 def _has_peers(trace: Trace, anchors: pl.DataFrame) -> np.ndarray:

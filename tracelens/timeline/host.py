@@ -5,11 +5,13 @@ import polars as pl
 
 from tracelens.model.events import Category, RankEvents
 from tracelens.model.run import HOST_SCHEMA
-from tracelens.timeline.spans import NONE, Nest, Trace
+from tracelens.timeline.clocks import corrected
+from tracelens.timeline.ownership import with_true_nesting
+from tracelens.timeline.spans import NONE, Nest
 
 
-def host_spans(events: RankEvents, shift: int) -> pl.DataFrame:
-    trace = Trace(events)
+def host_spans(events: RankEvents, shift: int, drift: float = 0.0) -> pl.DataFrame:
+    _, trace = with_true_nesting(events)
     nest = Nest(trace.of(Category.OP, Category.ANNOTATION, Category.API))
     depth, above = np.zeros(len(nest), np.int64), nest.parents.copy()
     while len(nested := np.flatnonzero(above != NONE)):
@@ -19,7 +21,7 @@ def host_spans(events: RankEvents, shift: int) -> pl.DataFrame:
         name=trace.labels(nest.spans["name_id"]),
         thread="tid",
         depth=pl.Series(depth),
-        start=pl.col("start") - shift,
-        end=pl.col("end") - shift,
+        start=corrected(pl.col("start"), shift, drift),
+        end=corrected(pl.col("end"), shift, drift),
         ordinal="ordinal",
     ).cast(HOST_SCHEMA)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import polars as pl
@@ -12,7 +13,7 @@ from tracelens.model.run import TABLES, TIME_COLUMNS, RankTimeline, Run
 from tracelens.model.terms import Flavour
 from tracelens.model.units import count
 from tracelens.timeline import matching
-from tracelens.timeline.clocks import describe_clocks, estimate_offsets
+from tracelens.timeline.clocks import corrected, describe_clocks, estimate_skews
 from tracelens.timeline.numbering import numbered_alike
 from tracelens.timeline.placing import with_placed_pools
 from tracelens.timeline.stated import NOTHING_STATED, Stated
@@ -34,31 +35,37 @@ def join_ranks(
     groups = {group.key: group for timeline in ordered for group in timeline.info.groups}
 
     rows = matching.match_by_order(matching.stack(ordered, groups))
-    offsets = estimate_offsets(rows, {timeline.rank: timeline.info.header.host for timeline in ordered})
-    rows = rows.with_columns(pl.col("start", "end") - pl.col("rank").replace_strict(offsets, return_dtype=pl.Int64))
-    if in_step := _unmarked_but_in_step(ordered, offsets):
+    hosts = {timeline.rank: timeline.info.header.host for timeline in ordered}
+    skews = estimate_skews(rows, hosts, ordered[0].info.on_cpu)
+    firsts = {timeline.rank: _first_time(timeline) for timeline in ordered}
+    origin = min(first - skews[rank].at(first) for rank, first in firsts.items())
+    shifts = {rank: origin + skew.at(origin + skew.at(firsts[rank])) for rank, skew in skews.items()}
+    ordered = [_on_common_axis(timeline, shifts[timeline.rank], skews[timeline.rank].drift) for timeline in ordered]
+    rows = rows.with_columns(
+        pl.concat(timeline.collectives.select("start", "end") for timeline in ordered).get_columns()
+    )
+    if in_step := _unmarked_but_in_step(ordered):
         rows = matching.match_by_order(rows.with_columns(marked=pl.col("marked") | pl.col("rank").is_in(in_step)))
     if len(ordered) == world_size > 1:  # all ranks are here, so a group that they all joined is complete
         everyone = pl.col("expected") == world_size
         rows = rows.with_columns(pl.col("group_size").fill_null(pl.when(everyone).then(world_size)))
     rows = matching.split_transfer(matching.match_by_time(rows), ordered[0].info.on_cpu)
 
-    origin = min(_first_time(timeline) - offsets[timeline.rank] for timeline in ordered)
     matched, ranks, row = rows.select(MATCHED_COLUMNS), {}, 0
     for timeline in ordered:
         own = matched.slice(row, len(timeline.collectives))
-        ranks[timeline.rank] = _shifted(timeline, origin + offsets[timeline.rank], own)
+        ranks[timeline.rank] = replace(timeline, collectives=timeline.collectives.with_columns(own.get_columns()))
         row += len(own)
     flavours = Counter(timeline.info.flavour for timeline in ordered)
     flavour = max(flavours, key=lambda flavour: (flavour not in (Flavour.OTHER, Flavour.UNKNOWN), flavours[flavour]))
-    return Run(label, ranks, describe_clocks(rows, offsets), world_size, flavour, tuple(notes))
+    return Run(label, ranks, describe_clocks(rows, skews), world_size, flavour, tuple(notes))
 
 
-def _unmarked_but_in_step(timelines: list[RankTimeline], offsets: dict[int, int]) -> list[int]:
+def _unmarked_but_in_step(timelines: list[RankTimeline]) -> list[int]:
     """Steps that the optimizer cuts are numbered from wherever a recording began. Aligned clocks can confirm them."""
 
     def windows(timeline: RankTimeline) -> pl.DataFrame:
-        return timeline.steps.select("step", pl.col("host_start", "host_end") - offsets[timeline.rank])
+        return timeline.steps.select("step", "host_start", "host_end")
 
     middle = (pl.col("host_start") + pl.col("host_end")) // 2
     agree = middle.is_between("host_start_right", "host_end_right").all()
@@ -74,11 +81,13 @@ def _first_time(timeline: RankTimeline) -> int:
     return int(min(timeline.work["start"][0], timeline.steps["host_start"][0]))
 
 
-def _shifted(timeline: RankTimeline, shift: int, matched: pl.DataFrame) -> RankTimeline:
+def _on_common_axis(timeline: RankTimeline, shift: int, drift: float) -> RankTimeline:
     tables = {}
     for name in TABLES:
         table: pl.DataFrame = getattr(timeline, name)
-        tables[name] = table.with_columns(table[column] - shift for column in TIME_COLUMNS if column in table.columns)
-    tables["collectives"] = tables["collectives"].with_columns(matched.get_columns())
-    lost = tuple((start - shift, end - shift) for start, end in timeline.info.lost)
-    return RankTimeline(msgspec.structs.replace(timeline.info, shift=shift, lost=lost), **tables)
+        times = [column for column in TIME_COLUMNS if column in table.columns]
+        tables[name] = table.with_columns(corrected(pl.col(column), shift, drift) for column in times)
+    lost = pl.DataFrame(timeline.info.lost, schema=dict.fromkeys(("start", "end"), pl.Int64), orient="row")
+    lost = lost.select(corrected(pl.col(column), shift, drift) for column in lost.columns)
+    info = msgspec.structs.replace(timeline.info, shift=shift, drift=drift, lost=tuple(lost.rows()))
+    return RankTimeline(info, **tables)

@@ -1,9 +1,28 @@
 """What the names in a trace mean. Each pattern is searched for in an event's name."""
 
 # Device work. A bare "all_reduce" or "gather" would also catch fused and indexing kernels.
-COMM_KERNEL = (
-    r"(?i)(^|[\s:])(nccl|rccl|msccl|nvshmem|oneccl|hccl)|multimem_all_(reduce|gather)|(one|two)_shot_all_reduce"
-    r"|deep_ep::(intranode|internode)|cross_device_reduce_|trtllm_allreduce_fusion"
+_BACKENDS = r"(^|[\s:])(nccl|rccl|msccl|oneccl|hccl|mccl|cncl)"
+BACKEND_KERNEL = rf"(?i){_BACKENDS}"
+COMM_KERNEL = "(?i)" + "|".join(
+    (
+        _BACKENDS,
+        r"(^|[\s:])(nv|roc)shmem",
+        r"multimem_all_(reduce|gather)|(one|two)_shot_all_reduce|(^|[\s:])allToAllV(_?2d)?\b",  # symmetric memory
+        r"^(void )?(deep_ep|uccl)::(\w+::)?(intranode|internode)",
+        r"^(void )?deep_ep::elastic::(hybrid_)?(dispatch|combine|barrier)_impl",
+        r"^(void )?hybrid_ep::(dispatch|combine|device_sync)_kernel|\b(ag|rs)_nvl_kernel",
+        r"\bEp(Dispatch|Combine)(Intra|Inter)Node",  # MORI
+        r"\bmoeA2A(Dispatch|Combine)Kernel|\bmoeAllToAllKernel|trtllm_allreduce_fusion",  # TensorRT-LLM, FlashInfer
+        r"\ballreduce_fusion_kernel|\b(one|two)ShotAllReduce",
+        r"\bk?userbuffers_(fp16_sum|push|pull)",  # Transformer Engine
+        r"cross_device_reduce_|quickreduce::",  # vLLM
+    )
+)
+# Kernels that no collective launches, and words that hint at a library that is not in the list above.
+COMPUTE_KERNEL = r"(?i)^triton_(poi|red|per|tem|for)_|at::native::|gemm|nvjet|cutlass|^Cijk_|cudnn|flash|fmha|miopen"
+COMM_HINT = (
+    r"(?i)dispatch|combine|a2a|all_?(to_?all|2all|reduce|gather)|reduce_?scatter|send|recv|p2p|rdma|shmem|barrier"
+    r"|exchange|nvlink|ccl|comm(?![aeio])|comm?unicat"
 )
 COPY_KERNEL = r"^(__amd_rocclr_copyBuffer|MEMORY_COPY_)"
 PACK_KERNEL = r"_pre_bucket_"
@@ -14,7 +33,8 @@ PAGEABLE_READ = r"DtoH.*Pageable"
 FUNCTIONAL_CALL = r"^_?c10d_functional::(?!wait_tensor|_wrap)"
 C10D_CALL = r"^c10d::"
 COMMS_RECORD = r"^record_param_comms$"
-BACKEND_CALL = r"^(nccl|rccl|xccl|ucc|mpi|gloo):"
+DEVICE_BACKEND_CALL = r"^(\w{1,3}ccl|cncl):(?!:)"
+BACKEND_CALL = rf"{DEVICE_BACKEND_CALL}|^(ucc|mpi|gloo):"
 SYMMETRIC_CALL = r"^symm_mem::"
 WAIT_TENSOR = r"^_?c10d_functional::wait_tensor"
 BATCHED_CALL = r"^\w+:coalesced$"
@@ -61,8 +81,15 @@ COMPILING = r"\(dynamo_timed\)$|^_compile\.compile_inner|^entire_frame_compile"
 DATA_LOADING = r"(?i:^enumerate\(DataLoader\)|^\W*data[_ ]?load(er|ing)?\W*$)"
 GC = r"^Python GC$"
 
-LAUNCH = r"^(cuda|cu|hip)\w*Launch(Cooperative)?Kernel"
-GRAPH_LAUNCH = r"^(cuda|cu|hip)GraphLaunch"
-STREAM_WAIT = r"^(cuda|cu|hip)StreamWaitEvent"
-HOST_SYNC = r"^(cuda|cu|hip)((Stream|Device|Event|Ctx)Synchronize|Memcpy(WithStream|DtoH|HtoD)?(_v\d+)?$)"
-ALLOCATOR = r"^((cuda|hip)(Malloc|Free)(_v\d+)?|(cu|hip)Mem(Map|Unmap|Create|Release))$"
+# Runtime calls. HIP, MUSA and MACA copy CUDA's names; Intel's runtimes, Cambricon's and Ascend's have their own.
+_RUNTIME = r"^(cuda|cu|hip|musa|mu|mc|mtia)"
+LAUNCH = r"^[a-z]\w*(Launch(Cooperative)?Kernel|KernelLaunch|InvokeKernel)"
+GRAPH_LAUNCH = rf"{_RUNTIME}GraphLaunch|^urEnqueueCommandBuffer"
+STREAM_WAIT = rf"{_RUNTIME}StreamWaitEvent|^(ur|pi)EnqueueEventsWait|^aclrtStreamWaitEvent|^cn(rt)?QueueWaitNotifier"
+HOST_SYNC = (
+    rf"{_RUNTIME}((Stream|Device|Event|Ctx)Synchronize|Memcpy(WithStream|DtoH|HtoD)?(_v\d+)?(_ptds)?$)"
+    r"|^(ur|pi)(QueueFinish|Events?Wait)$|^ze\w+Synchronize$|^aclrtSynchronize|^cn(rt)?(QueueSync|SyncDevice|CtxSync)"
+)
+ALLOCATOR = (
+    r"^((cuda|hip|musa|mc)(Malloc|Free)(_v\d+)?|(cu|hip|mu)Mem(Map|Unmap|Create|Release)|urUSM(DeviceAlloc|Free))$"
+)

@@ -1,5 +1,6 @@
 """One rank's events, reduced to its tables."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from math import prod
@@ -20,6 +21,7 @@ from tracelens.timeline.gpu_waits import with_waits
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.integrity import integrity_notes, missing_kernels
 from tracelens.timeline.members import graph_parameters, with_members
+from tracelens.timeline.ownership import with_true_nesting
 from tracelens.timeline.phases import with_phase
 from tracelens.timeline.recorded import graph_templates, read_graphs, with_parameter_names
 from tracelens.timeline.shapes import without_wrong_shapes
@@ -30,8 +32,9 @@ from tracelens.timeline.structure import find_structure
 
 def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTimeline:
     """Times stay the file's own until the ranks are joined."""
-    events = without_wrong_shapes(events)
-    trace, groups, notes = Trace(events), Groups(events.header), list(events.notes)
+    _refuse_unknown_device(events)
+    events, trace = with_true_nesting(without_wrong_shapes(events))
+    groups, notes = Groups(events.header), list(events.notes)
     on_cpu = not (trace.events["category"] <= Category.MEMSET).any()
     graphs, device_id, templates = read_graphs(events.header, notes), None, []
     if on_cpu:
@@ -90,6 +93,7 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
         graphs=graphs,
         joint_graph=structure.joint and flavour is Flavour.SIMPLE_FSDP,
         trainer=next((trainer for trainer, sign in names.TRAINERS.items() if trace.matches(sign).any()), None),
+        has_host_ops=len(trace.ops) > 0 or len(trace.of(Category.ANNOTATION, columns=("tid",))) > 0,
         host_events=int(trace.events["category"].is_between(Category.API, Category.ANNOTATION).sum()),
         lost=tuple(zip(lost.starts.tolist(), lost.ends.tolist(), strict=True)),
         notes=tuple(notes),
@@ -105,13 +109,24 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
     )
 
 
+def _refuse_unknown_device(events: RankEvents) -> None:
+    if events.unknown_device_work and not (events.events["category"] == Category.KERNEL).any():
+        categories = ", ".join(category[:40] for category in events.unknown_device_work[:5])
+        raise TracelensError(
+            f"{events.source.label}: has no kernels that tracelens can read: its device events are of unknown "
+            f"categories ({categories})"
+        )
+
+
 def _training_thread(trace: Trace, events: RankEvents) -> int:
     if len(trace.api(names.LAUNCH)):
         cause = (
             "the file is cut off before them" if events.truncated else "the profiler recorded none; is CUPTI working?"
         )
         raise TracelensError(f"{events.source.label}: has kernel launches but no device events: {cause}")
-    if events.header.backend == "nccl" and len(trace.host("^nccl:")):
+    is_device_backend = re.fullmatch(r"(\w+:)?\w{1,3}ccl", events.header.backend or "") is not None
+    communicates_unseen = len(trace.host(names.C10D_CALL)) and not len(trace.host(names.CPU_BACKEND))
+    if len(trace.host(names.DEVICE_BACKEND_CALL)) or (is_device_backend and communicates_unseen):
         cause = "the file is cut off before them" if events.truncated else "record with ProfilerActivity.CUDA too"
         raise TracelensError(f"{events.source.label}: is of a GPU run but has no device events: {cause}")
     thread = cpu.training_thread(trace)
