@@ -9,6 +9,7 @@ from tracelens.advice.hardware import recommend_for_hardware
 from tracelens.advice.host import recommend_host
 from tracelens.advice.late_ranks import recommend_late_ranks
 from tracelens.advice.no_schedule import is_tuned, why_no_schedule
+from tracelens.advice.one_offs import recommend_one_offs
 from tracelens.advice.recommendation import Recommendation
 from tracelens.advice.schedule import recommend_schedule
 from tracelens.advice.verdict import Verdict, judge
@@ -17,7 +18,7 @@ from tracelens.model.units import count
 from tracelens.whatif import Edit, Prediction
 
 __all__ = ["Diagnosis", "Place"]
-RULES = (recommend_schedule, recommend_for_hardware, recommend_host, recommend_late_ranks)
+RULES = (recommend_schedule, recommend_for_hardware, recommend_host, recommend_late_ranks, recommend_one_offs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +29,13 @@ class Diagnosis(Findings):
 
     @cached_property
     def recommendations(self) -> list[Recommendation]:
-        """Best first. One that builds on the schedule comes after it, and one that does not fit comes last."""
+        """Best first. One that builds on the schedule follows it. Last come those that do not fit, then one-offs."""
         entries = [entry for rule in RULES for entry in rule(self)]
         ceiling = max((entry.gain for entry in entries if entry.kind in ("schedule", "fewer_collectives")), default=0)
         return sorted(
             entries,
             key=lambda entry: (
+                entry.occasional,
                 not entry.fits,
                 -min(entry.gain, ceiling) if entry.follows_schedule else -entry.gain,
                 entry.follows_schedule,

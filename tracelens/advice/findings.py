@@ -8,7 +8,7 @@ import polars as pl
 
 from tracelens.advice.budget import Budget, memory_budget
 from tracelens.analysis import Analysis
-from tracelens.analysis.stragglers import NOTABLE, Straggler
+from tracelens.analysis.stragglers import NOTABLE, Straggler, worst_first
 from tracelens.model.plan import Plan, StoredPrediction
 from tracelens.model.terms import ROOT_MODULE, Cause, IdleCause
 from tracelens.schemes import Schemes
@@ -49,7 +49,7 @@ class Findings:
         """Worst first, with costs from replay where the step replays."""
         measured = self.analysis.stragglers
         if not measured or self.predictor.unchanged.declined:
-            return measured
+            return self._within_a_step(measured)
         costs = {
             key: self.predictor.cost_of_waiting(*key) for key in {(late.together, late.steps) for late in measured}
         }
@@ -60,7 +60,19 @@ class Findings:
             for late in measured
         ]
         floor = NOTABLE * self.analysis.times.span / len(costs) / 2
-        return sorted((late for late in replayed if late.cost >= floor), key=lambda late: -late.cost)
+        return self._within_a_step([late for late in replayed if late.cost >= floor])
+
+    @property
+    def most_lost(self) -> float:
+        """The longest that any rank spends not computing in a typical step. No recurring wait costs more."""
+        times = self.analysis.typical.of_ranks(self.analysis.rank_times)
+        return float(min(max(times["span"] - times["compute"]), self.analysis.times.span))
+
+    def _within_a_step(self, stragglers: list[Straggler]) -> list[Straggler]:
+        """A mean over the steps in which a rank is late may hold one long stall."""
+        return worst_first(
+            late if late.occasional else replace(late, cost=min(late.cost, self.most_lost)) for late in stragglers
+        )
 
     @cached_property
     def search(self) -> Search:

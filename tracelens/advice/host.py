@@ -10,12 +10,14 @@ from tracelens.advice import wording
 from tracelens.advice.findings import Findings
 from tracelens.advice.recommendation import Recommendation, RecommendationKind
 from tracelens.advice.verdict import HOST_BOUND, LAUNCHING, host_share
+from tracelens.analysis.recurrence import usual_time
 from tracelens.analysis.stragglers import Doing
 from tracelens.model.terms import Activity, Flavour, IdleCause, Traffic
-from tracelens.model.units import count, duration, percent, ranges
+from tracelens.model.units import count, duration, percent
 from tracelens.whatif import Edit
 
 WORTH_FIXING = 0.02  # of the step
+NOTICEABLY = 1.1  # times another figure, from which a gain needs a word of explanation
 HOST_MATTERS = 0.04  # of the step; Python between ops is always there on CPU, so twice that
 
 LOADER = (
@@ -97,7 +99,7 @@ def recommend_host(findings: Findings) -> Iterator[Recommendation]:
         *_pauses(findings),
         *syncs,
         *_host_bound(findings, sum(entry.gain for entry in syncs)),
-        *_recompiles(findings),
+        *_graph_breaks(findings),
     )
     return (entry for entry in entries if entry.gain >= WORTH_FIXING * findings.analysis.times.span > 0)
 
@@ -115,6 +117,8 @@ def _removal(
     prediction = findings.predictor.predict(edit, with_range=False)
     idle = sum(findings.analysis.idle_causes.get(cause, 0) for cause in causes)
     gain = idle if prediction.declined else prediction.gain
+    if gain > NOTICEABLY * idle:
+        evidence = [*evidence, _why_more_than_idle(findings, causes, idle)]
     return Recommendation.up_to(
         gain,
         kind=kind,
@@ -131,33 +135,60 @@ def _worth_replaying(findings: Findings, idle: float) -> bool:
     return idle >= max(WORTH_FIXING * findings.analysis.times.span / 10, 1)
 
 
+def _why_more_than_idle(findings: Findings, causes: tuple[IdleCause, ...], idle: float) -> str:
+    analysis = findings.analysis
+    rows = analysis.typical.of_ranks(analysis.step_idle_causes).filter(pl.col("cause").is_in(causes))
+    by_rank = analysis.typical.weigh(rows, "time").group_by("rank").agg(pl.col("time").sum()).sort("time", "rank")
+    opening = f"The gain exceeds the {duration(idle)} for which this idles the device"
+    if len(by_rank) and by_rank["time"][-1] > NOTICEABLY * idle:
+        rank, time = by_rank.row(-1)
+        return (
+            f"{opening} on the mean rank: rank {rank} loses {duration(time)}, and the others wait for it in "
+            "collectives, which counts as exposed communication."
+        )
+    return f"{opening}: the host would also get further ahead, so later kernels and collectives would start sooner."
+
+
 def _pauses(findings: Findings) -> Iterator[Recommendation]:
     analysis = findings.analysis
-    counted = analysis.typical.counted
     for pause in PAUSES:
         if pause.activity is Activity.STALL and analysis.kernels_seem_missing:
             continue  # ops that were left out of the trace would look the same
         # What a late rank does alone is that straggler's entry.
-        late = [(one.rank, step) for one in findings.stragglers if one.doing == pause.doing for step in one.steps]
+        late = [
+            (one.rank, step)
+            for one in findings.stragglers
+            if one.doing == pause.doing
+            for step in (one.steps if one.occasional or one.rotating else analysis.typical.counted)
+        ]
         stalls = analysis.stalls(pause.cause)
         long = stalls.filter(pl.col("time") > WORTH_FIXING * analysis.times.span)
         if late and set(long.select("rank", "step").rows()) <= set(late):
             continue
-        usual, what = analysis.idle_causes.get(pause.cause, 0), wording.IDLE_CAUSES[pause.cause]
-        mean = float(stalls["time"].sum()) / len(analysis.run.ranks) / len(counted)
-        if not _worth_replaying(findings, max(usual, mean)):
+        idle, usual = analysis.idle_causes.get(pause.cause, 0), usual_time(stalls, analysis.typical)
+        if usual < idle / 2 or not _worth_replaying(findings, idle):  # the step of median length may hold a one-off
             continue
-        evidence = [f"The device is idle for {duration(usual)} a step: {what}."]
+        evidence = [f"The device is idle for {duration(idle)} a step: {wording.IDLE_CAUSES[pause.cause]}."]
         edit = Edit(without=(pause.activity,))
-        entry = _removal(findings, pause.kind, pause.title, edit, (pause.cause,), evidence, pause.snippet)
-        if mean > 1.5 * usual and mean > entry.gain and len(long):  # the typical step is not one of them
-            steps = ranges(sorted(set(long["step"])))
-            evidence = [
-                f"The device is idle for up to {duration(max(long['time']))} in step {steps}: {what}.",
-                f"The gain spreads that over the {count(len(counted), 'step')}.",
-            ]
-            entry = replace(entry, gain=mean, gain_range=(0, mean), evidence=tuple(evidence), prediction=None)
-        yield entry
+        yield _removal(findings, pause.kind, pause.title, edit, (pause.cause,), evidence, pause.snippet)
+
+
+def _graph_breaks(findings: Findings) -> Iterator[Recommendation]:
+    """Only the time between the graphs: the launches inside them would stay."""
+    analysis, first = findings.analysis, findings.analysis.run.first
+    if (idle := analysis.idle_causes.get(IdleCause.GRAPH_BREAKS)) and not analysis.kernels_seem_missing:
+        graphs = len(first.activity.filter(activity=Activity.COMPILED_REGION)) / len(first.steps)
+        yield Recommendation.up_to(
+            idle,
+            kind="graph_breaks",
+            title="Remove graph breaks",
+            evidence=(
+                f"{graphs:.0f} compiled graphs run in a step. The device is idle for {duration(idle)} while Python "
+                "runs between those of the forward pass.",
+            ),
+            snippet=GRAPH_BREAKS,
+            place=findings.longest_idle(IdleCause.GRAPH_BREAKS),
+        )
 
 
 def _syncs(findings: Findings) -> Iterator[Recommendation]:
@@ -172,7 +203,7 @@ def _syncs(findings: Findings) -> Iterator[Recommendation]:
         if any(axis.traffic is Traffic.PIPELINE for axis in analysis.axes):
             # The bubble would only move to the next step.
             gain = min(entry.gain, analysis.idle_causes[IdleCause.HOST_SYNC])
-            entry = replace(entry, gain=gain, gain_range=(0, gain), prediction=None)
+            entry = replace(entry, gain=gain, gain_range=(0, gain), evidence=tuple(evidence), prediction=None)
         yield entry
 
 
@@ -180,7 +211,8 @@ def _host_bound(findings: Findings, sync_gain: float) -> Iterator[Recommendation
     analysis = findings.analysis
     run, times = analysis.run, analysis.times
     idle = analysis.idle_causes
-    not_launching = min(idle.get(IdleCause.HOST_SYNC, 0), sync_gain) + idle.get(IdleCause.HOST_STALL, 0)
+    not_launching = min(idle.get(IdleCause.HOST_SYNC, 0), sync_gain)
+    not_launching += idle.get(IdleCause.HOST_STALL, 0) + idle.get(IdleCause.GRAPH_BREAKS, 0)
     share = host_share(analysis) - not_launching / (times.span or 1)
     one_rank_only = share < HOST_BOUND and any(late.doing == "a slower host" for late in findings.stragglers)
     if share < HOST_MATTERS * (1 + run.on_cpu) or one_rank_only:
@@ -193,10 +225,7 @@ def _host_bound(findings: Findings, sync_gain: float) -> Iterator[Recommendation
         f"{duration(times.compute / max(kernels, 1))} on average.",
         "A larger batch gives each launch more work. The gain shown is that of launches taking no time.",
     ]
-    if IdleCause.GRAPH_BREAKS in analysis.idle_causes:
-        evidence.insert(1, f"{regions:.0f} compiled graphs run in a step, with Python between them.")
-        title, snippet = "Remove graph breaks", GRAPH_BREAKS
-    elif regions and share < HOST_BOUND:
+    if regions and share < HOST_BOUND:
         evidence[0] = f"For {percent(share)} of the step the device waits for the host's next launch."
         title, snippet = (
             "Keep the host ahead of the device",
@@ -221,24 +250,3 @@ def _host_bound(findings: Findings, sync_gain: float) -> Iterator[Recommendation
     if run.first.info.header.with_stack:
         evidence.append("Recording Python stacks slows the host: record again without them before acting.")
     yield _removal(findings, "host_bound", title, Edit(instant_host=True), LAUNCHING, evidence, snippet)
-
-
-def _recompiles(findings: Findings) -> Iterator[Recommendation]:
-    analysis = findings.analysis
-    compiling = analysis.step_times.filter("compiles")
-    if compiling.is_empty():
-        return
-    lost = analysis.step_idle_causes.filter(cause=IdleCause.RECOMPILE).group_by("step").agg(pl.col("time").max())
-    total, steps = float(lost["time"].sum()), len(analysis.run.first.steps)
-    rank, start, end = compiling.select("rank", "start", "end").row(0)
-    yield Recommendation.up_to(
-        total / steps,
-        kind="recompile",
-        title="Stop recompiling",
-        evidence=(
-            f"Compiling in step {ranges(sorted(set(compiling['step'])))} idles the device for {duration(total)}.",
-            f"The gain spreads that over the {count(steps, 'recorded step')}; it is nothing if this was the warm-up.",
-        ),
-        snippet=RECOMPILES,
-        place=(rank, start, end),
-    )

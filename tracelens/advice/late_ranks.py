@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tracelens.advice.findings import Findings
 from tracelens.advice.host import PAUSES, RECOMPILES, WORTH_FIXING
-from tracelens.advice.recommendation import Recommendation
+from tracelens.advice.one_offs import how_often
+from tracelens.advice.recommendation import Occurrence, Recommendation
 from tracelens.advice.verdict import late_ranks, shared_cost
 from tracelens.analysis.stragglers import Doing, Straggler
 from tracelens.model.units import duration, ranges, ranks
@@ -18,13 +19,14 @@ FIXES: dict[Doing | None, str] = {
 
 
 def recommend_late_ranks(findings: Findings) -> Iterator[Recommendation]:
-    run = findings.analysis.run
+    run, counted = findings.analysis.run, len(findings.analysis.typical.counted)
     rotates = len({straggler.steps for straggler in findings.stragglers if straggler.rotating}) > 1
     groups: dict[object, list[Straggler]] = {}
     for straggler in findings.stragglers:
         groups.setdefault("rotating" if rotates and straggler.rotating else straggler.together, []).append(straggler)
     for key, group in groups.items():
         worst, gain = group[0], shared_cost(group)
+        gain = gain if worst.occasional else min(gain, findings.most_lost)
         if gain < WORTH_FIXING * findings.analysis.times.span:
             continue
         named = late_ranks(run, worst)
@@ -34,10 +36,15 @@ def recommend_late_ranks(findings: Findings) -> Iterator[Recommendation]:
         evidence = [_lateness(straggler) for straggler in group[:3]]
         if len(group) > 3:
             evidence.append(f"Likewise {ranks(sorted(straggler.rank for straggler in group[3:]))}.")
-        if worst.peer_wait > 2 * worst.cost:
+        occurrence = None
+        if worst.occasional:
+            occurrence = Occurrence(worst.steps, gain * counted / len(worst.steps))
+            evidence.append(how_often(worst.steps, counted, run.first.steps["step"][0]))
+        elif worst.why_this_cost:
+            evidence.append(worst.why_this_cost)
+        if worst.doing and worst.excess * len(worst.steps) / counted < worst.cost / 2:
             evidence.append(
-                f"Its peers wait {duration(worst.peer_wait)} a step, but they would not use most of that time: "
-                "they are held up by their own hosts, or by the next-latest rank."
+                f"The gain is that of ending all of its lateness, of which {worst.doing} explains under half."
             )
         unseen = len(run.ranks) < run.world_size
         yield Recommendation(
@@ -50,6 +57,7 @@ def recommend_late_ranks(findings: Findings) -> Iterator[Recommendation]:
             snippet=FIXES.get(worst.doing, ""),
             caveats=("A rank that is not loaded may be later still.",) * unseen,
             rank=worst.rank,
+            occurrence=occurrence,
             place=(worst.rank, late["start"] - int(worst.lag), late["end"]),
         )
 

@@ -9,7 +9,7 @@ from tracelens.whatif import Prediction
 RecommendationKind = Literal[
     "schedule", "fewer_collectives", "keep_parameters", "accumulation", "hsdp", "reduce_dtype", "overlap", "queueing",
     "contention", "straggler", "host_bound", "data_loading", "gc", "host_stall", "host_sync",
-    "allocator_retry", "recompile",
+    "allocator_retry", "recompile", "graph_breaks",
 ]  # fmt: skip
 Basis = Literal["predicted", "upper bound", "estimated"]
 
@@ -19,6 +19,13 @@ class Alternative(NamedTuple):
 
     prediction: Prediction
     snippet: str
+
+
+class Occurrence(NamedTuple):
+    """Of something that most steps do not have."""
+
+    steps: tuple[int, ...]
+    duration: float  # ns, in the worst of them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +45,25 @@ class Recommendation:
     prediction: Prediction | None = None
     alternative: Alternative | None = None
     follows_schedule: bool = False  # its gain comes on top of the schedule recommendation's
+    occurrence: Occurrence | None = None  # then the gain is spread over the recorded steps
     place: tuple[int, int, int] | None = None  # rank, start and end of its evidence on the timeline
 
     @classmethod
     def up_to(cls, gain: float, **fields: Any) -> Self:
         """One whose gain is only an upper bound."""
         return cls(gain=gain, gain_range=(0, gain), basis="upper bound", **fields)
+
+    @property
+    def occasional(self) -> bool:
+        return self.occurrence is not None
+
+    @property
+    def occurrence_text(self) -> str:
+        """To show in place of a gain a step; empty for what recurs."""
+        if self.occurrence is None:
+            return ""
+        steps, duration = self.occurrence
+        return f"{'up to ' * (len(steps) > 1)}{units.duration(duration)} in step {units.ranges(steps)}"
 
     @property
     def gain_text(self) -> str:

@@ -10,7 +10,7 @@ from tracelens.analysis import Analysis
 from tracelens.analysis.stragglers import Straggler
 from tracelens.model.run import Run
 from tracelens.model.terms import POINT_TO_POINT, Cause, IdleCause
-from tracelens.model.units import duration, percent, ranks
+from tracelens.model.units import duration, percent, ranges, ranks
 
 NOTABLE = 0.05  # of the step
 HOST_BOUND = 0.25
@@ -58,6 +58,8 @@ def judge(analysis: Analysis, stragglers: list[Straggler]) -> Verdict:
     run, times = analysis.run, analysis.times
     if not times.span:
         return Verdict("No step holds any recorded work.", ())
+    one_offs = [late for late in stragglers if late.occasional]
+    stragglers = [late for late in stragglers if not late.occasional]
     device = "training thread" if run.on_cpu else "GPU"
     step = f"{'Step' if run.first.info.step_source != 'whole trace' else 'Trace'} {duration(times.span)}"
     exposed = f"{duration(times.exposed_comm)} ({percent(times.exposed_comm / times.span)}) is exposed communication"
@@ -101,6 +103,13 @@ def judge(analysis: Analysis, stragglers: list[Straggler]) -> Verdict:
         sentences.append(f"{analysis.trailing_reductions} reductions start only once all of backward is done.")
     if (mean := fmean(analysis.typical.cycle_times)) > (1 + 2 * NOTABLE) * times.span:
         sentences.append(f"Some steps are much slower: the mean is {duration(mean)}.")
+    if one_offs and one_offs[0].cost >= NOTABLE * times.span:
+        sentences.append(f"Only step {ranges(one_offs[0].steps)} waits for {_describe(run, one_offs[0])}.")
+    if not analysis.typical.is_steady:
+        sentences.append(
+            f"These figures are of {ranks(analysis.typical.ranks)} alone, because the other ranks began recording "
+            "earlier and waited: record more steps."
+        )
     return Verdict(sentences[0], tuple(sentences[1:]))
 
 
@@ -110,7 +119,7 @@ def _late_peers(analysis: Analysis, stragglers: list[Straggler], exposed: str) -
     if waits.sort("peer_wait")["kind"][-1]:
         return [f"{exposed}, mostly the pipeline's bubble: stages waiting for one another."]
     if not stragglers:
-        who, fix = "whichever rank is last, with no one rank to blame", ""
+        who, fix = f"whichever rank is last{', with no one rank to blame' * analysis.typical.is_steady}", ""
     elif stragglers[0].rotating and len({late.steps for late in rotating}) > 1:
         doing = {late.doing for late in rotating}
         why = f" ({doing.pop()})" if len(doing) == 1 and None not in doing else ""
@@ -120,6 +129,8 @@ def _late_peers(analysis: Analysis, stragglers: list[Straggler], exposed: str) -
         who = _describe(analysis.run, stragglers[0])
         about = "about" if len(analysis.run.ranks) == analysis.run.world_size else "up to"
         fix = f"fixing {ranks(sorted(stragglers[0].together))} gains {about} {duration(stragglers[0].cost)}"
+        if stragglers[0].cost < analysis.causes[Cause.LATE_PEER] / 2:
+            fix += ", far less than the waiting: the other ranks, or their hosts, are nearly as slow"
     if analysis.transfer < 0.25 * times.exposed_comm:
         first = (
             f"{exposed}, but all transfers together take {duration(analysis.transfer)}: the rest is waiting for {who}."

@@ -1,8 +1,9 @@
 """Ranks that the others wait for, and what they were doing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from statistics import median_low
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from tracelens.analysis.causes import activity
 from tracelens.analysis.typical import Typical
 from tracelens.model.run import Run
 from tracelens.model.terms import POINT_TO_POINT, Activity
+from tracelens.model.units import duration
 
 Doing = Literal[
     "data loading",
@@ -27,6 +29,7 @@ NOTABLE = 0.01  # of the step: less waiting than this is jitter
 OWN_SHARE = 0.5  # of the waiting that a rank causes, beyond what it suffers
 AS_LATE = 0.6  # of the latest rank's lateness
 EXPLAINS = 0.4  # of the lag
+OUT_OF_TURN = 3  # times the usual lag of ranks that take turns, from which one of them is a one-off
 WAIT = pl.col("peer_wait")
 
 _ACTIVITIES: dict[Doing, Activity] = {
@@ -51,6 +54,23 @@ class Straggler:
     doing: Doing | None
     excess: float  # ns by which that took longer than on the median rank, in the steps where it was late
     first_late: int  # the row of its collectives at which the lag first shows
+    occasional: bool = False  # late in under half of the steps, and not as one of several ranks that take turns
+
+    @property
+    def why_this_cost(self) -> str:
+        """A sentence for a cost that is far from the waiting or from the lag; else empty."""
+        if self.peer_wait > 2 * self.cost:
+            return (
+                f"Peers wait {duration(self.peer_wait)} a step for rank {self.rank}, but only {duration(self.cost)} "
+                "would come back: each collective waits for the same lag again, and the peers' own hosts, their "
+                "compute or the next-latest rank would use up the rest."
+            )
+        if self.cost > 1.25 * self.lag:
+            return (
+                f"Rank {self.rank} costs more than its lag of {duration(self.lag)}, because it falls behind again "
+                "after a collective has made its peers wait."
+            )
+        return ""
 
     @property
     def sharing(self) -> str:
@@ -96,7 +116,7 @@ def find_stragglers(
     if not typical.is_steady:
         return []  # the others queued their work while they waited, so the late rank would seem late throughout
     rows = _matched(collectives).filter(pl.col("step").is_in(typical.counted))
-    step_time = float(np.mean(typical.cycle_times))
+    step_time = sum(kind.share * kind.time for kind in typical.kinds)
     late = _late_ranks(rows, step_time)
     if late.is_empty():
         return []
@@ -135,7 +155,30 @@ def find_stragglers(
                     first_late=own.filter(pl.col("margin") >= lag / 2)["collective"][0],
                 )
             )
-    return sorted(found, key=lambda straggler: -straggler.cost)
+    return worst_first(_with_one_offs(found, typical, step_time))
+
+
+def worst_first(stragglers: Iterable[Straggler]) -> list[Straggler]:
+    return sorted(stragglers, key=lambda straggler: (straggler.occasional, -straggler.cost))
+
+
+def _with_one_offs(stragglers: list[Straggler], typical: Typical, step_time: float) -> Iterator[Straggler]:
+    def is_rare(steps: Collection[int]) -> bool:
+        # A rank that is late whenever a cycle reaches one kind of step is late in every cycle.
+        for kind in typical.kinds:
+            late = set(steps) & set(kind.steps)
+            if len(kind.steps) > 1 and typical.cycle > 1 and len(late) == len(kind.steps):
+                return False
+        warm_up = len(typical.counted) == 2 and not set(steps) & set(typical.weights)
+        return 2 * len(steps) < len(typical.counted) or warm_up
+
+    rare = [late for late in stragglers if is_rare(late.steps)]
+    longest_turn = min(OUT_OF_TURN * median_low([late.lag for late in rare] or [0]), step_time)
+    turns = [late for late in rare if late.lag <= longest_turn]
+    if is_rare({step for late in turns for step in late.steps}):
+        turns = []
+    for late in stragglers:
+        yield replace(late, occasional=True, rotating=False) if late in rare and late not in turns else late
 
 
 def _spent(run: Run, step_times: pl.DataFrame, rank: int, steps: tuple[int, ...]) -> dict[Doing, float]:

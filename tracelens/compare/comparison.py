@@ -98,7 +98,7 @@ def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Compa
     verdict: Verdict = "unclear"
     if noise.margin is not None and not noise.covers(change):
         verdict = "faster" if change < 0 else "slower"
-    bars, settings = waterfall(first, second), compare_settings(first, second)
+    bars, settings = waterfall(first, second, a.stragglers, b.stragglers), compare_settings(first, second)
     floor = min(SMALLEST_MOVE * first.times.span, abs(change) / 2)
     if verdict == "unclear":
         floor = math.inf if noise.margin is None else max(noise.margin, SMALLEST_MOVE * first.times.span)

@@ -6,6 +6,7 @@ import polars as pl
 
 from tracelens.analysis import Analysis
 from tracelens.analysis.causes import activity, starved
+from tracelens.analysis.stragglers import Straggler
 from tracelens.model.intervals import Intervals
 from tracelens.model.terms import Activity, Cause, IdleCause
 
@@ -24,12 +25,12 @@ class Ledger:
     other: float  # exposed copies, and idle time without a cause
 
 
-def ledger(analysis: Analysis) -> Ledger:
+def ledger(analysis: Analysis, stragglers: list[Straggler]) -> Ledger:
     """As the ranks that wait see it: a straggler's own delay would else be counted as host or compute time."""
-    late = {(own.rank, step) for own in analysis.stragglers for step in own.steps}
+    late = {(own.rank, step) for own in stragglers for step in own.steps}
     shares = []
     for step, weight in analysis.typical.weights.items():
-        ranks = [rank for rank in analysis.run.ranks if (rank, step) not in late] or list(analysis.run.ranks)
+        ranks = [rank for rank in analysis.typical.ranks if (rank, step) not in late] or list(analysis.typical.ranks)
         shares += [(rank, step, weight / len(ranks)) for rank in ranks]
     weights = pl.DataFrame(shares, schema={"rank": pl.Int64, "step": pl.Int64, "weight": pl.Float64}, orient="row")
 

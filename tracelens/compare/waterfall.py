@@ -7,6 +7,7 @@ import polars as pl
 
 from tracelens.advice import wording
 from tracelens.analysis import Analysis
+from tracelens.analysis.stragglers import Straggler
 from tracelens.compare.ledger import Ledger, ledger
 from tracelens.compare.link import Key, Link, compare_links
 from tracelens.compare.rows import signed
@@ -41,9 +42,9 @@ class Bar:
         return signed(round(self.change))
 
 
-def waterfall(a: Analysis, b: Analysis) -> tuple[Bar, ...]:
+def waterfall(a: Analysis, b: Analysis, late_a: list[Straggler], late_b: list[Straggler]) -> tuple[Bar, ...]:
     """A part that cannot be told from another has no bar of its own, and the other's label says so."""
-    before, after = ledger(a), ledger(b)
+    before, after = ledger(a, late_a), ledger(b, late_b)
     rescheduled, links = schedule_change(a, b), compare_links(a, b)
     changed = _clearly_changed(links) if rescheduled else links
     changes: dict[Part, float] = {
@@ -70,8 +71,8 @@ def waterfall(a: Analysis, b: Analysis) -> tuple[Bar, ...]:
             "network or unseen peers" if bound else "network",
             _network_note(links, changed, changes["network"]),
         ),
-        "compute": ("compute", _compute_note(before, after, changes["compute"], bool(a.stragglers or b.stragglers))),
-        "peers": ("waiting for peers", _peers_note(a, b)),
+        "compute": ("compute", _compute_note(before, after, changes["compute"], bool(late_a or late_b))),
+        "peers": ("waiting for peers", _peers_note(late_a, late_b)),
         "host": ("host", _host_note(a, b, changes["host"])),
         "other": ("other", "exposed copies and unexplained time"),
     }
@@ -166,10 +167,10 @@ def _compute_note(before: Ledger, after: Ledger, cost: float, stragglers: bool) 
     return f"the model's own work takes {units.percent(abs(change) / before.compute)} {more} time{where}{hides}"
 
 
-def _peers_note(a: Analysis, b: Analysis) -> str:
+def _peers_note(a: list[Straggler], b: list[Straggler]) -> str:
     late = []
-    for side, analysis in (("A", a), ("B", b)):
-        if found := analysis.stragglers:
+    for side, stragglers in (("A", a), ("B", b)):
+        if found := [straggler for straggler in stragglers if not straggler.occasional]:
             who = "a different rank each step" if found[0].rotating else f"rank {found[0].rank}"
             late.append(f"{who} is late in {side}{f' ({found[0].doing})' if found[0].doing else ''}")
     return "; ".join(late) or "no one rank is late"

@@ -64,6 +64,7 @@ def summary_document(diagnosis: Diagnosis) -> Document:
                 **_times(asdict(own), ("peer_wait", "cost", "lag")),
                 "cost_basis": "replay" if own.cost_is_replayed else "lag",
                 "rotating": own.rotating,
+                "occasional": own.occasional,
                 "together": own.together,
                 "steps": own.steps,
                 "doing": own.doing,
@@ -244,6 +245,9 @@ def _recommendation(own: Recommendation) -> Document:
         "gain_range_us": _pair(own.gain_range),
         "basis": own.basis,
         "follows_schedule": own.follows_schedule,
+        "occasional": own.occasional,
+        "occurrence": own.occurrence
+        and {"steps": own.occurrence.steps, "duration_us": microseconds(own.occurrence.duration)},
         "evidence": own.evidence,
         "caveats": own.caveats,
         "snippet": own.snippet,

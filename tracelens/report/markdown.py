@@ -93,7 +93,8 @@ def _warnings(warnings: Iterable[str]) -> Iterator[str]:
 
 def _recommendations(diagnosis: Diagnosis) -> Iterator[str]:
     for number, own in enumerate(diagnosis.recommendations, 1):
-        gain = "; ".join(filter(None, (f"Gains {own.gain_text} a step, {own.basis}", run_sheets.memory_cost(own))))
+        gain = f"Occasional: {own.occurrence_text}" if own.occasional else f"Gains {own.gain_text} a step, {own.basis}"
+        gain = "; ".join(filter(None, (gain, run_sheets.memory_cost(own))))
         yield f"**{number}. {escape(own.title)}.** {escape(gain)}."
         yield "\n".join(f"- {escape(text)}" for text in (*own.evidence, *(f"Note: {text}" for text in own.caveats)))
         if own.snippet:

@@ -167,7 +167,7 @@ def stragglers(diagnosis: Diagnosis) -> Sheet:
     lines = [
         line(
             own.rank,
-            ranges(own.steps),
+            ranges(own.steps) + " (occasional)" * own.occasional,
             duration(own.lag),
             duration(own.peer_wait),
             f"{'' if own.cost_is_replayed else 'about '}{duration(own.cost)}{own.sharing}",

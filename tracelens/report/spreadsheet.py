@@ -18,7 +18,7 @@ RUN_COLUMNS = (
     "gain_us", "gain_low_us", "gain_high_us", "basis", "extra_memory_bytes", "fits",
     "axis", "phase", "step_kind", "micro_batch", "shape", "dtype", "members", "payload_bytes", "transfer_us",
     "transfer_is_bound", "exposed_us", "peer_wait_us", "packing_us", "lead_us", "bus_bandwidth_gbps", "efficiency",
-    "cause", "flags", "note", "stage", "purpose",
+    "cause", "flags", "note", "stage", "purpose", "occasional",
 )  # fmt: skip
 COMPARISON_COLUMNS = (*RUN_COLUMNS[:5], "unit", "a", "b", "change", *RUN_COLUMNS[5:])
 

@@ -126,7 +126,7 @@ def _stragglers(diagnosis: Diagnosis) -> Iterator[Group]:
     rows = [
         (
             own.rank,
-            ranges(own.steps),
+            ranges(own.steps) + " (occasional)" * own.occasional,
             duration(own.lag),
             duration(own.peer_wait),
             duration(own.cost) + own.sharing,
@@ -136,6 +136,8 @@ def _stragglers(diagnosis: Diagnosis) -> Iterator[Group]:
     ]
     if rows:
         yield _table("Stragglers", ["rank", "in step"], ["late by", "peers wait", "costs a step"], rows, "doing")
+        if why := diagnosis.stragglers[0].why_this_cost:
+            yield Group(_text(why, "dim"))
 
 
 def _ranks_and_steps(analysis: Analysis) -> Iterator[Group]:
@@ -292,7 +294,8 @@ def _recommendation(number: int, own: Recommendation) -> Iterator[RenderableType
     memory = (
         "" if own.extra_memory is None else f" · memory {_memory_cost(own.extra_memory, own.predicted_peak, own.fits)}"
     )
-    lines = [_text(f"Gains {own.gain_text} a step{memory}", palette.HIDDEN.on_dark)]
+    gain = f"Occasional: {own.occurrence_text}" if own.occasional else f"Gains {own.gain_text} a step"
+    lines = [_text(f"{gain}{memory}", palette.HIDDEN.on_dark)]
     lines += [*map(_text, own.evidence), *(_text(caveat, palette.WARNING.on_light) for caveat in own.caveats)]
     yield Padding(Group(*lines), (0, 0, 0, 3), expand=False)
     yield from _code(own.snippet)

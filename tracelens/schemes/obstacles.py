@@ -26,6 +26,10 @@ def why_nothing_moves(analysis: Analysis) -> str:
                 f"{which} are replayed from a CUDA graph, which hides their sizes. "
                 f"Record once with CUDA graphs off. {CUDA_GRAPHS_OFF}"
             )
+        if not analysis.run.first.info.has_host_ops:
+            return f"{which} have no size in the trace. Record again with ProfilerActivity.CPU too"
+        if analysis.run.first.info.header.record_shapes:
+            return f"{which} have no size in the trace, because only the calls of a process group carry one"
         return f"{which} have no size in the trace. Record again with record_shapes=True"
     purposes = sorted(set(bulky["purpose"].cast(pl.String)))
     if "unknown" in purposes:

@@ -8,6 +8,7 @@ import polars as pl
 
 from tracelens.analysis import Analysis
 from tracelens.model import units
+from tracelens.model.terms import IdleCause
 from tracelens.whatif.costs import Costs
 from tracelens.whatif.edit import Edit, Inapplicable
 from tracelens.whatif.prediction import Prediction
@@ -41,6 +42,10 @@ def replay(recording: Recording) -> Prediction:
     dropped = fmean(graph.dropped_delay for graph in graphs) / sampled
     stored = fmean(graph.stored_delay + sum(task.start_delay for task in graph.transfers) for graph in graphs) / sampled
     base = replace(base, replayed=modelled * base.measured / sampled, unexplained=dropped + stored)
+    if analysis.kernels_seem_missing:  # the same figure as in the verdict
+        share = units.percent(analysis.idle_causes[IdleCause.UNKNOWN] / analysis.times.span)
+        reason = f"{share} of the step is unexplained: work was queued and none ran, so kernels may be missing"
+        return replace(base, declined=f"{reason}. {RECORD_WHOLE}")
     if abs(gap := recorded / sampled - 1) > LARGEST_GAP:
         reason = f"the step replays {units.percent(abs(gap))} too {'long' if gap > 0 else 'short'}"
         return replace(base, declined=f"{reason}: it waits for something that the trace does not show. {RECORD_WHOLE}")

@@ -35,6 +35,7 @@ class AdviceView(ResponsiveView):
         **defined("cost, gain"),
         "range": "Where the outcome should fall, given the doubt in the fits and the model. “Up to” is an upper bound.",
         "Then…": "Its gain comes on top of the recommended schedule's.",
+        "occasional": "Seen in under half of the steps, so it is shown with its step and duration, after the rest.",
         "memory, peak": "What the change adds to a rank's peak, and the measured peak with that added.",
         "budget": "How far the peak may grow: the measured headroom, or a small default. --memory-budget sets it.",
         **defined("replay error"),

@@ -40,7 +40,8 @@ def partition_bar(times: Mapping[str, Any], longest: float, width: int) -> Conte
 
 def recommendation_lines(number: int, own: Recommendation, width: int) -> list[Content]:
     """Its title, and under it the gain and the memory."""
-    figures = [plain(f"gains {one_unit(own.gain_text)}", "$hidden")]
+    gain = f"occasional: {own.occurrence_text}" if own.occasional else f"gains {one_unit(own.gain_text)}"
+    figures = [plain(gain, "$warning" if own.occasional else "$hidden")]
     if own.extra_memory is not None:
         memory = f"{signed_size(own.extra_memory)} memory"
         figures.append(muted(memory) if own.fits else plain(f"! {memory}, over the budget", "$warning"))
