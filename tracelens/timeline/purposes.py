@@ -1,6 +1,7 @@
 """What each collective is for. The first rule that applies decides, and is kept as its evidence."""
 
 from collections.abc import Mapping
+from functools import cache
 from math import prod
 
 import polars as pl
@@ -13,9 +14,13 @@ from tracelens.timeline.spans import NONE, Trace
 from tracelens.timeline.tensors import Shape
 
 NORMS = 64 * 1024  # bytes; clipping reduces one norm for each parameter
+SMALL = 4096  # bytes; no activation of a real model is smaller
 KIND, PAYLOAD, PHASE = pl.col("kind"), pl.col("payload"), pl.col("phase")
 SEEN_ISSUED = pl.col("issued").is_not_null() & ~pl.col("replayed")
-Rule = tuple[pl.Expr, Purpose, Evidence | pl.Expr]
+GATHER, SCATTER, ALL_REDUCE = (kind == KIND for kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE))
+REDUCES, LABELLED = KIND.is_in(REDUCTIONS), pl.col("label").is_not_null()
+FORWARD, BACKWARD = PHASE == Phase.FORWARD, PHASE == Phase.BACKWARD
+Rule = tuple[pl.Expr, Purpose, Evidence | None]
 
 
 def with_context(trace: Trace, table: pl.DataFrame, anchors: pl.DataFrame) -> pl.DataFrame:
@@ -44,109 +49,108 @@ def with_purposes(
     stepped: set[Shape],
 ) -> pl.DataFrame:
     described = {key: described_traffic(group.description) for key, group in groups.items()}
-    table = table.with_columns(
-        described=pl.col("group").replace_strict(described, default=None, return_dtype=pl.String),
-        sharding=pl.col("group").replace_strict(dict(sharding), default=None, return_dtype=pl.String),
-        stepped=pl.Series(
-            [_is_stepped(shapes, stepped) for shapes in table["member_shapes"].to_list()], dtype=pl.Boolean
-        ),
-    )
-    table = _with_sharding_by_phase(table)
-    purpose, evidence = pl.lit(Purpose.UNKNOWN.value), pl.lit(Evidence.NONE.value)
-    for applies, meaning, reason in reversed(_rules(trace)):
-        purpose = pl.when(applies).then(pl.lit(meaning.value)).otherwise(purpose)
-        evidence = (
-            pl.when(applies).then(pl.lit(reason.value) if isinstance(reason, str) else reason).otherwise(evidence)
+    facts = _with_group_facts(
+        table.lazy().with_columns(
+            described=pl.col("group").replace_strict(described, default=None, return_dtype=pl.String),
+            sharding=pl.col("group").replace_strict(dict(sharding), default=None, return_dtype=pl.String),
+            stepped=pl.Series(
+                [_is_stepped(shapes, stepped) for shapes in table["member_shapes"].to_list()], dtype=pl.Boolean
+            ),
+            routes=bool(trace.matches(names.ROUTER).any()),
+            embeds=bool(trace.matches(names.EMBEDDING_TABLES).any()),
         )
-    return table.with_columns(purpose=purpose.cast(PURPOSE), evidence=evidence.cast(EVIDENCE))
+    )
+    rules = _rules()
+    number = pl.coalesce(pl.when(applies).then(place) for place, (applies, _, _) in enumerate(rules))
+    chosen = facts.select("sharding", rule=number).collect()
+    purposes = pl.Series([purpose for _, purpose, _ in rules], dtype=PURPOSE)
+    evidence = pl.Series([reason for _, _, reason in rules], dtype=EVIDENCE)
+    return table.with_columns(
+        purpose=purposes.gather(chosen["rule"]),
+        evidence=evidence.gather(chosen["rule"]).fill_null(chosen["sharding"].cast(EVIDENCE)),
+    )
 
 
 def _is_stepped(shapes: list[list[int]] | None, stepped: set[Shape]) -> bool:
     return bool(shapes) and all(tuple(shape) in stepped and prod(shape) > 1 for shape in shapes or ())
 
 
-def _group_has(kinds: tuple[Kind, ...], *phases: Phase) -> pl.Expr:
-    return (KIND.is_in(kinds) & PHASE.is_in(phases) & (PAYLOAD > SCALARS).fill_null(True)).any().over("group")
+def _with_group_facts(table: pl.LazyFrame) -> pl.LazyFrame:
+    def group_has(condition: pl.Expr, larger_than: float = SCALARS) -> pl.Expr:
+        return (condition & (larger_than < PAYLOAD).fill_null(True)).any().over("group")
 
-
-def _with_sharding_by_phase(table: pl.DataFrame) -> pl.DataFrame:
-    """The order of kinds is only a guess until the phases confirm it, and they can show it in a single pair."""
-    order = pl.lit(Evidence.ORDER_OF_KINDS.value)
-    confirmed = (
-        _group_has((Kind.ALL_GATHER,), Phase.FORWARD)
-        & _group_has((Kind.REDUCE_SCATTER,), Phase.BACKWARD)
-        & ~_group_has((Kind.REDUCE_SCATTER,), Phase.FORWARD)
-        & ~pl.col("described").is_in([Traffic.TENSOR, Traffic.CONTEXT, Traffic.EXPERT]).fill_null(False)
-        & pl.col("label").is_null().all()  # beside a wrapper, that is how context parallelism gathers its keys
+    table = table.with_columns(
+        gathers_forward=group_has(GATHER & FORWARD),
+        splits_sequence=group_has(SCATTER & FORWARD),
+        sums_forward=group_has(ALL_REDUCE & FORWARD, SMALL),
+        scatters_backward=group_has(SCATTER & BACKWARD),
+        reduces_late=group_has(REDUCES & PHASE.is_in([Phase.BACKWARD, Phase.OPTIMIZER])),
+        is_wrapped=LABELLED.any().over("group"),
+        also_in_forward=FORWARD.any().over("group", "kind", "payload"),
+        has_gradients=(REDUCES & BACKWARD & (PAYLOAD > SCALARS).fill_null(True)).any(),
+        for_activations=pl.col("described").is_in([Traffic.TENSOR, Traffic.CONTEXT, Traffic.EXPERT]).fill_null(False),
     )
+    # The order of kinds is only a guess until the phases confirm it, and they can show it in a single pair.
+    order = pl.lit(Evidence.ORDER_OF_KINDS.value)
+    confirmed = pl.col("gathers_forward") & pl.col("scatters_backward") & ~pl.col("splits_sequence")
+    # Beside a wrapper, that is how context parallelism gathers its keys.
+    confirmed &= ~pl.col("for_activations") & ~LABELLED.any()
     surer = pl.when(pl.col("sharding") != order).then("sharding")
     return table.with_columns(sharding=pl.coalesce(surer, pl.when(confirmed).then(order)))
 
 
-def _rules(trace: Trace) -> list[Rule]:
-    gather, scatter, all_reduce = (kind == KIND for kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE))
-    reduces, all_to_all = KIND.is_in(REDUCTIONS), KIND == Kind.ALL_TO_ALL
-    in_passes = PHASE.is_in([Phase.FORWARD, Phase.BACKWARD]).fill_null(False)
-    backward, after_passes = PHASE == Phase.BACKWARD, PHASE.is_in([Phase.OPTIMIZER, Phase.OTHER])
-    labelled, shards, described = pl.col("label").is_not_null(), pl.col("sharding").is_not_null(), pl.col("described")
-    recorded = pl.col("positions").is_not_null()
-    routes, embeds = (pl.lit(bool(trace.matches(name).any())) for name in (names.ROUTER, names.EMBEDDING_TABLES))
+@cache
+def _rules() -> list[Rule]:
+    """A rule without evidence has that of its group's sharding."""
+    all_to_all, point_to_point = KIND == Kind.ALL_TO_ALL, KIND.is_in(POINT_TO_POINT)
+    in_passes, after_passes = (FORWARD | BACKWARD).fill_null(False), PHASE.is_in([Phase.OPTIMIZER, Phase.OTHER])
+    after_gradients = after_passes & pl.col("has_gradients")
+    recorded, shards = pl.col("positions").is_not_null(), pl.col("sharding").is_not_null()
+    described, for_activations = pl.col("described"), pl.col("for_activations")
+    reduces_forward = pl.col("splits_sequence") | pl.col("sums_forward")
 
     # HSDP reduces between replicas just before the reduce-scatter, or just after it.
-    gradient = pl.when(scatter & shards & ~(after_passes & (PAYLOAD <= SCALARS)))
-    whole, shard = gradient.then(PAYLOAD), gradient.then(PAYLOAD // pl.col("group_size"))
-    sizes = whole.append(shard).drop_nulls().implode()
-    feeds_scatter = all_reduce & backward & PAYLOAD.is_in(sizes)
-    moves_activations = described.is_in([Traffic.TENSOR, Traffic.CONTEXT, Traffic.EXPERT])
-    # Where activations are reduced too, only the neighbour of a gradient's reduce-scatter is a gradient.
-    splits_sequence = _group_has((Kind.REDUCE_SCATTER,), Phase.FORWARD)
-    reduces_forward = splits_sequence | (
-        (all_reduce & (PHASE == Phase.FORWARD) & (PAYLOAD > NORMS / 16).fill_null(True)).any().over("group")
+    gradient = pl.when(SCATTER & shards & BACKWARD)
+    scattered = gradient.then(PAYLOAD).append(gradient.then(PAYLOAD // pl.col("group_size"))).drop_nulls()
+    feeds_scatter = ALL_REDUCE & BACKWARD & PAYLOAD.is_in(scattered.implode()) & ~(reduces_forward & (PAYLOAD > NORMS))
+    norm_weights = (
+        pl.col("splits_sequence") & ALL_REDUCE & BACKWARD & ~pl.col("also_in_forward") & (PAYLOAD <= 2 * NORMS)
     )
-    holds_gradients = (reduces & backward & (PAYLOAD > SCALARS).fill_null(True)).any()
-    in_graph = (pl.col("functional") | pl.col("replayed")) & ~labelled.any().over("group")
-    tiny_parameter = shards & in_graph & in_passes & (gather | scatter) & pl.col("dtype").str.contains("fp|bf")
+
+    in_graph = (pl.col("functional") | pl.col("replayed")) & ~pl.col("is_wrapped") & in_passes
+    tiny_parameter = shards & in_graph & (GATHER | SCATTER) & pl.col("dtype").str.contains("fp|bf")
     few_numbers = (PAYLOAD <= SCALARS) & ~tiny_parameter.fill_null(False) & ~all_to_all
-    norms = after_passes & holds_gradients & (PAYLOAD <= NORMS) & all_reduce & ~pl.col("stepped")
-    counts = (PAYLOAD <= NORMS) & pl.col("dtype").str.contains("int|bool") & ~all_to_all & ~shards
-    forward_size = (PHASE == Phase.FORWARD).any().over("group", "kind", "payload")
-    norm_weights = splits_sequence & all_reduce & backward & ~forward_size & (PAYLOAD <= 2 * NORMS)
+    norms = after_gradients & ALL_REDUCE & ~pl.col("stepped")
+    counts = pl.col("dtype").str.contains("int|bool") & ~all_to_all & ~shards
+    metrics = pl.col("is_wrapped") & GATHER & SEEN_ISSUED
+    keeps_books = (KIND == Kind.BARRIER) | few_numbers | ((norms | counts | metrics) & (PAYLOAD <= NORMS))
+    hands_out = KIND.is_in([Kind.ALL_GATHER, Kind.BROADCAST]) & (after_passes | pl.col("in_optimizer"))
     return [
-        (recorded & gather, Purpose.PARAMETERS, Evidence.GRAPH_RECORD),
+        (recorded & GATHER, Purpose.PARAMETERS, Evidence.GRAPH_RECORD),
         (recorded, Purpose.GRADIENTS, Evidence.GRAPH_RECORD),
-        (labelled & gather, Purpose.PARAMETERS, Evidence.WRAPPER_LABEL),
-        (labelled & reduces, Purpose.GRADIENTS, Evidence.WRAPPER_LABEL),
-        (pl.col("in_hook") & reduces & ~moves_activations, Purpose.GRADIENTS, Evidence.GRADIENT_HOOK),
-        (feeds_scatter & ~(reduces_forward & (PAYLOAD > NORMS)), Purpose.GRADIENTS, Evidence.FEEDS_SCATTER),
-        ((KIND == Kind.BARRIER) | few_numbers | norms | counts, Purpose.BOOKKEEPING, Evidence.SCALARS),
+        (LABELLED & GATHER, Purpose.PARAMETERS, Evidence.WRAPPER_LABEL),
+        (LABELLED & REDUCES, Purpose.GRADIENTS, Evidence.WRAPPER_LABEL),
+        (pl.col("in_hook") & REDUCES & ~for_activations, Purpose.GRADIENTS, Evidence.GRADIENT_HOOK),
+        (feeds_scatter, Purpose.GRADIENTS, Evidence.FEEDS_SCATTER),
+        (keeps_books, Purpose.BOOKKEEPING, Evidence.SCALARS),
         (norm_weights, Purpose.GRADIENTS, Evidence.NORM_WEIGHTS),
         (pl.col("in_ddp") & (KIND == Kind.BROADCAST), Purpose.BOOKKEEPING, Evidence.BUFFERS),
         (all_to_all & (described == Traffic.EXPERT), Purpose.TOKENS, Evidence.DESCRIPTION),
-        (all_to_all & moves_activations, Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
-        (all_to_all & embeds, Purpose.ACTIVATIONS, Evidence.EMBEDDING_TABLES),
-        (all_to_all & routes, Purpose.TOKENS, Evidence.ROUTER),
+        (all_to_all & for_activations, Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
+        (all_to_all & pl.col("embeds"), Purpose.ACTIVATIONS, Evidence.EMBEDDING_TABLES),
+        (all_to_all & pl.col("routes"), Purpose.TOKENS, Evidence.ROUTER),
         (all_to_all, Purpose.UNKNOWN, Evidence.NONE),
-        (KIND.is_in(POINT_TO_POINT) & (described == Traffic.CONTEXT), Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
+        (point_to_point & (described == Traffic.CONTEXT), Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
         (pl.col("handover"), Purpose.ACTIVATIONS, Evidence.BETWEEN_STAGES),
-        (KIND.is_in(POINT_TO_POINT) & SEEN_ISSUED, Purpose.ACTIVATIONS, Evidence.INSIDE_OP),
-        (
-            labelled.any().over("group") & gather & SEEN_ISSUED & (PAYLOAD <= NORMS),
-            Purpose.BOOKKEEPING,
-            Evidence.SCALARS,
-        ),
-        (shards & gather & ~(after_passes & holds_gradients), Purpose.PARAMETERS, pl.col("sharding")),
-        (shards & (scatter | (reduces & backward)), Purpose.GRADIENTS, pl.col("sharding")),
-        (moves_activations & ~(after_passes & holds_gradients), Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
+        (point_to_point & SEEN_ISSUED, Purpose.ACTIVATIONS, Evidence.INSIDE_OP),
+        (shards & GATHER & ~after_gradients, Purpose.PARAMETERS, None),
+        (shards & (SCATTER | (REDUCES & BACKWARD)), Purpose.GRADIENTS, None),
+        (for_activations & ~after_gradients, Purpose.ACTIVATIONS, Evidence.DESCRIPTION),
         (reduces_forward & in_passes & ~shards, Purpose.ACTIVATIONS, Evidence.REDUCES_IN_FORWARD),
-        (reduces & ~(PHASE == Phase.FORWARD) & pl.col("stepped"), Purpose.GRADIENTS, Evidence.OPTIMIZER_SHAPES),
-        (reduces & PHASE.is_in([Phase.BACKWARD, Phase.OPTIMIZER]), Purpose.GRADIENTS, Evidence.REDUCES_AFTER_FORWARD),
-        (reduces & described.is_in([Traffic.DATA, Traffic.HSDP]), Purpose.GRADIENTS, Evidence.DESCRIPTION),
-        (
-            KIND.is_in([Kind.ALL_GATHER, Kind.BROADCAST])
-            & (after_passes | pl.col("in_optimizer"))
-            & _group_has(REDUCTIONS, Phase.BACKWARD, Phase.OPTIMIZER),
-            Purpose.UPDATE,
-            Evidence.FOLLOWS_OPTIMIZER,
-        ),
-        (reduces & (PAYLOAD <= NORMS / 16) & in_passes, Purpose.BOOKKEEPING, Evidence.SCALARS),
+        (REDUCES & ~FORWARD & pl.col("stepped"), Purpose.GRADIENTS, Evidence.OPTIMIZER_SHAPES),
+        (REDUCES & PHASE.is_in([Phase.BACKWARD, Phase.OPTIMIZER]), Purpose.GRADIENTS, Evidence.REDUCES_AFTER_FORWARD),
+        (REDUCES & described.is_in([Traffic.DATA, Traffic.HSDP]), Purpose.GRADIENTS, Evidence.DESCRIPTION),
+        (hands_out & pl.col("reduces_late"), Purpose.UPDATE, Evidence.FOLLOWS_OPTIMIZER),
+        (REDUCES & (PAYLOAD <= SMALL) & in_passes, Purpose.BOOKKEEPING, Evidence.SCALARS),
+        (pl.lit(True), Purpose.UNKNOWN, Evidence.NONE),
     ]
