@@ -7,6 +7,7 @@ from tracelens.schemes.trials import PLATEAU, Trials
 from tracelens.whatif import Edit, Inapplicable, Prediction
 
 NO_LIMIT = 2**60
+LARGE_STEP = 500  # members
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def search(schemes: Schemes) -> Search:
     )
 
 
+def _unlimited(best: Prediction) -> Edit:
+    """A large step gets only the quicker search, for its buckets' places."""
+    members = sum(len(bucket.members) for bucket in best.buckets)
+    return replace(best.edit, search="members" if members < LARGE_STEP else "places", memory_budget=NO_LIMIT)
+
+
 def _over_budget(schemes: Schemes, trials: Trials, best: Prediction | None) -> Prediction | None:
     predictor, reached = schemes.predictor, best.ratio or 1 if best else 1
     if reached - predictor.lower_bound / predictor.unchanged.measured < 2 * PLATEAU:
@@ -56,7 +63,7 @@ def _over_budget(schemes: Schemes, trials: Trials, best: Prediction | None) -> P
     if best and best.exact and best.schedule:
         # Where every parameter and gradient fits at once, the budget held nothing back.
         roomy = schemes.budget > 2 * sum(bucket.payload for bucket in best.buckets)
-        edits = [] if roomy else [replace(best.edit, search="members", memory_budget=NO_LIMIT)]
+        edits = [] if roomy else [_unlimited(best)]
     for prediction in (predictor.predict(edit, with_range=False) for edit in edits[:1]):
         if (prediction.extra_memory or 0) > schemes.budget and (prediction.ratio or 1) < reached - 2 * PLATEAU:
             return prediction

@@ -29,7 +29,7 @@ HALVINGS = 8  # of a region's bytes, for the shortest reach beyond one bucket
 CRUMB = 1 / 32  # of the mean member: a norm's weight or a bias
 # Shares of the region's time. A smaller gain is within the model's error, and not worth a change or more memory.
 WORTH_A_CUT, WORTH_MEMORY = 0.001, 0.004
-EFFORT, EFFORT_PER_MEMBER = 25_000, 30  # buckets that the refinement may cost, in all
+EFFORT, EFFORT_PER_MEMBER = 25_000, 15  # buckets that the refinement may cost, in all
 
 
 class _Lane(NamedTuple):
