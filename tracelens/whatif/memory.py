@@ -15,7 +15,7 @@ from tracelens.whatif.packing import as_recorded
 from tracelens.whatif.regions import Region
 from tracelens.whatif.step_graph import Floats, StepGraph
 
-# A replica reduction works in the buffer of its gradient, which the reduction's own span covers.
+# A replica reduction works in the buffer of its gradient, which the reduction's at_station span covers.
 HOLDING: tuple[Operation, ...] = ("gather", "reduction")
 
 
@@ -60,11 +60,10 @@ class Liveness:
         self._sizes = {name: np.array([slot.size for slot in region.slots[name]], np.float64) for name in HOLDING}
         self._stations = {name: ints(region.stations[name]) for name in HOLDING}
         self._shards = np.array([slot.size / slot.source.ranks for slot in region.slots["reduction"]])
-        # A gathered parameter is let go when the compute reaches the next one.
+        # A gathered parameter is let go once the compute that follows its use has reached the next station.
         positions = ints([region.point(place).position for place in region.places])
-        uses = np.r_[np.sort(self._stations["gather"]), len(region.places) - 1]
-        later = np.searchsorted(positions[uses[:-1]], positions[self._stations["gather"]], "right")
-        self._released = uses[later]
+        later = np.searchsorted(np.maximum.accumulate(positions), positions[self._stations["gather"]], "right")
+        self._released = np.minimum(later, len(region.places) - 1)
         self._recorded = {name: self._live(name, recorded_spans(region, name)) for name in HOLDING}
         self.recorded: Floats = self._recorded["gather"] + self._recorded["reduction"]
         self.rest = self._rest(region.graph, positions)
@@ -97,19 +96,20 @@ class Liveness:
         members = ints([member for span in spans for member in span.members])
         counts = ints([len(span.members) for span in spans])
         issue, wait = (np.repeat(2 * ints(column), counts) for column in list(zip(*spans, strict=True))[2:])
-        sizes, own = self._sizes[operation][members], 2 * self._stations[operation][members]
+        sizes, at_station = self._sizes[operation][members], 2 * self._stations[operation][members]
         copied = np.repeat(counts > 1, counts) | self._copies.always
 
         def of_bucket(values: Ints) -> Ints:
             return np.repeat(np.maximum.reduceat(values, np.cumsum(counts) - counts), counts)
 
         if operation == "reduction":
-            gradients = (own - 1, np.where(copied, issue, wait), sizes)
-            results = (issue, np.full(len(own), self._ticks - 1), self._shards[members])
+            # A wrapped module's gradients pile up while it computes.
+            gradients = (at_station - self._copies.always, np.where(copied, issue, wait), sizes)
+            results = (issue, np.full(len(at_station), self._ticks - 1), self._shards[members])
             return self._summed(gradients, (issue, wait, sizes * copied), results)
         released = 2 * self._released[members] - 1
         released = of_bucket(released) if self._copies.always else released
-        unpacked, emptied = (wait, wait) if self._copies.out_at_wait else (own, of_bucket(own))
+        unpacked, emptied = (wait, wait) if self._copies.out_at_wait else (at_station, of_bucket(at_station))
         return self._summed((np.where(copied, unpacked, issue), released, sizes), (issue, emptied, sizes * copied))
 
     def _summed(self, *buffers: tuple[Ints, Ints, Floats]) -> Floats:
