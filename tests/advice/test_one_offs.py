@@ -5,7 +5,8 @@ import pytest
 from tests.drawn import US, Drawn
 from tracelens.compare import compare
 from tracelens.report.documents import recommendations_document
-from tracelens.report.markdown import run_markdown
+from tracelens.report.markdown import as_markdown
+from tracelens.report.pages.whole_run import run_report
 from tracelens.whatif import Edit
 
 MS = 1000  # µs
@@ -55,7 +56,7 @@ def test_a_one_off_is_shown_with_its_step_and_duration(diagnose):
     diagnosis = diagnose(*job([0, 300, 0]))
     (entry,) = recommendations_document(diagnosis)["recommendations"]
     assert (entry["occasional"], entry["occurrence"]) == (True, {"steps": (2,), "duration_us": 300 * MS})
-    assert "Occasional: 300 ms in step 2" in run_markdown(diagnosis)
+    assert "Occasional: 300 ms in step 2" in as_markdown(run_report(diagnosis))
 
 
 def test_compiling_once_is_occasional_and_in_most_steps_is_a_share_of_the_step(diagnose):

@@ -17,8 +17,9 @@ from tests.runs import diagnose
 from tracelens.advice.recommendation import Recommendation
 from tracelens.compare import compare
 from tracelens.report import markdown, write_report
-from tracelens.report.comparison_text import comparison_text
+from tracelens.report.pages.comparison import comparison_page
 from tracelens.report.perfetto import write_perfetto
+from tracelens.report.text import as_text
 from tracelens.whatif import Edit
 
 MODULE = '=1+1;@x|```"><b onclick=evil>[/b]\x1b[2J\u202e'
@@ -100,7 +101,7 @@ def test_json_and_the_export_keep_names_exactly(tmp_path, runs):
 
 def test_terminal(runs):
     console = Console(file=io.StringIO(), width=250, color_system=None)
-    console.print(comparison_text(compare(*runs)))
+    console.print(as_text(comparison_page(compare(*runs))))
     text = console.file.getvalue()
     assert not CONTROLS.search(text)
     assert all(name in text for name in (shown(OP), OPTION, "evil[b]`"))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import LINK, Loading, Paths, reads_traces
 
 
@@ -21,11 +21,11 @@ def buckets(
     Example: tracelens buckets traces/iteration_20 --top 20
     """
     from tracelens.report.documents import buckets_document
-    from tracelens.report.text import buckets_text
+    from tracelens.report.pages.buckets import buckets_page
 
     diagnosis = loading.diagnose(paths)
     warn(diagnosis.analysis.warnings)
     if json:
         print_json(buckets_document(diagnosis), diagnosis.analysis.warnings)
     else:
-        print_text(buckets_text(diagnosis, top))
+        print_page(buckets_page(diagnosis.analysis, top))

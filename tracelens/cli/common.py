@@ -9,6 +9,8 @@ import typer
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from tracelens.report.blocks import Page
+
 JSON_SCHEMA = 1
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -34,3 +36,9 @@ def print_text(renderable: "RenderableType") -> None:
 
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
     console.print(renderable, crop=False)  # a snippet's long lines must stay whole
+
+
+def print_page(page: "Page") -> None:
+    from tracelens.report.text import as_text
+
+    print_text(as_text(page))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import Loading, reads_traces
 
 CheckedPlan = Annotated[
@@ -44,7 +44,7 @@ def compare(
     from tracelens.compare import compare as compare_runs
     from tracelens.model.plan import read_plan
     from tracelens.report.comparison_document import comparison_document
-    from tracelens.report.comparison_text import comparison_text
+    from tracelens.report.pages.comparison import comparison_page
 
     checked = read_plan(plan) if plan else None
     runs = [loading.diagnose([path]) for path in (a, b)]
@@ -56,6 +56,6 @@ def compare(
         outcome = gate and {"fail_above_pct": gate.limit, "failed": gate.failed, "sentence": gate.sentence}
         print_json({**comparison_document(comparison), "gate": outcome}, warnings)
     else:
-        print_text(comparison_text(comparison, gate))
+        print_page(comparison_page(comparison, gate))
     if gate and gate.failed:
         raise Exit(1)

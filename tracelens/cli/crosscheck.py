@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import Loading, Paths, reads_traces
 
 
@@ -23,7 +23,7 @@ def crosscheck(
     Example: tracelens crosscheck traces/iteration_20 --rank 0
     """
     from tracelens.integrations import hta
-    from tracelens.report.crosscheck import crosscheck_document, crosscheck_text
+    from tracelens.report.crosscheck import crosscheck_document, crosscheck_page
 
     hta.require_hta()
     analysis = loading.diagnose(paths).analysis
@@ -32,4 +32,4 @@ def crosscheck(
     if json:
         print_json(crosscheck_document(check), check.warnings)
     else:
-        print_text(crosscheck_text(check))
+        print_page(crosscheck_page(check))

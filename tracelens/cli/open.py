@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from tracelens.cli.common import print_text, warn
+from tracelens.cli.common import print_page, warn
 from tracelens.cli.loading import LINK_AND_MEMORY, Loading, reads_traces
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ def open_(
     from tracelens.tuning.record import tuning_among
 
     if (folder := tuning_among(paths or (), against or ())) and not on_terminal:
-        from tracelens.report.tuning import tuning_text
+        from tracelens.report.tuning import tuning_page
         from tracelens.tuning.judgement import Judgement
 
-        print_text(tuning_text(Judgement.of(folder)))
+        print_page(tuning_page(folder.name, Judgement.of(folder)))
         return
     if paths and not on_terminal:
         _print(loading.diagnose(paths), loading.diagnose(against) if against else None)
@@ -59,12 +59,12 @@ def open_(
 
 def _print(diagnosis: "Diagnosis", against: "Diagnosis | None") -> None:
     from tracelens.compare import compare
-    from tracelens.report.comparison_text import comparison_text
-    from tracelens.report.text import summary_text
+    from tracelens.report.pages.comparison import comparison_page
+    from tracelens.report.pages.run import summary_page
 
     comparison = against and compare(diagnosis, against)
     warn(comparison.warnings if comparison else diagnosis.analysis.warnings)
-    print_text(comparison_text(comparison, None) if comparison else summary_text(diagnosis))
+    print_page(comparison_page(comparison) if comparison else summary_page(diagnosis))
 
 
 def demo() -> None:

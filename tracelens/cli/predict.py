@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, positive, reads_traces
 from tracelens.cli.recommend import save_plan
 from tracelens.model.errors import TracelensError
@@ -62,7 +62,7 @@ def predict(
             "--keep-parameters and --bf16-reduce"
         )
     from tracelens.report.documents import prediction_document
-    from tracelens.report.text import prediction_text
+    from tracelens.report.pages.advice import prediction_page
     from tracelens.whatif import Edit
 
     diagnosis = loading.diagnose(paths)
@@ -87,4 +87,4 @@ def predict(
     if json:
         print_json(prediction_document(diagnosis, prediction), warnings)
     else:
-        print_text(prediction_text(diagnosis, prediction))
+        print_page(prediction_page(diagnosis, prediction))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
 from tracelens.model.errors import TracelensError
 
@@ -34,7 +34,7 @@ def recommend(
     if take and not plan:
         raise TracelensError("--take chooses what goes into the plan, so it needs --plan FILE")
     from tracelens.report.documents import recommendations_document
-    from tracelens.report.text import recommendations_text
+    from tracelens.report.pages.advice import recommendations_page
 
     diagnosis = loading.diagnose(paths)
     warnings = diagnosis.analysis.warnings
@@ -44,7 +44,7 @@ def recommend(
     if json:
         print_json(recommendations_document(diagnosis), warnings)
     else:
-        print_text(recommendations_text(diagnosis))
+        print_page(recommendations_page(diagnosis))
 
 
 def save_plan(diagnosis: "Diagnosis", prediction: "Prediction | None", path: Path) -> list[str]:

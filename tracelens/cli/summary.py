@@ -1,6 +1,6 @@
 """`tracelens summary`."""
 
-from tracelens.cli.common import Json, print_json, print_text, warn
+from tracelens.cli.common import Json, print_json, print_page, warn
 from tracelens.cli.loading import LINK, Loading, Paths, reads_traces
 
 
@@ -22,6 +22,6 @@ def summary(
 
         print_json(summary_document(diagnosis), diagnosis.analysis.warnings)
     else:
-        from tracelens.report.text import summary_text
+        from tracelens.report.pages.run import summary_page
 
-        print_text(summary_text(diagnosis))
+        print_page(summary_page(diagnosis))

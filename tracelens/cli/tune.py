@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from tracelens.cli.common import Json, print_json, print_text
+from tracelens.cli.common import Json, print_json, print_page
 from tracelens.cli.loading import MemoryBudget, positive
 from tracelens.cli.run import Skip, TrainingCommand, checked_plan
 from tracelens.model.units import duration, printable
@@ -47,7 +47,7 @@ def tune(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from tracelens.report.tuning import tuning_document, tuning_text
+    from tracelens.report.tuning import tuning_document, tuning_page
     from tracelens.tuning.record import Tuning
     from tracelens.tuning.tuner import Limits, Tuner
 
@@ -73,7 +73,7 @@ def tune(
     except KeyboardInterrupt:
         print("Interrupted. The finished trials are kept, and the same command resumes.", file=sys.stderr)
         raise Exit(INTERRUPTED) from None
-    return print_json(tuning_document(judgement)) if json else print_text(tuning_text(judgement))
+    return print_json(tuning_document(judgement)) if json else print_page(tuning_page(output.name, judgement))
 
 
 def _interrupt_once(_number: int, _frame: object) -> None:

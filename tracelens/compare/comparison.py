@@ -21,6 +21,7 @@ from tracelens.model.units import count, duration, percent
 Verdict = Literal["faster", "slower", "unclear"]
 
 NOTABLE = 0.2  # of the largest bar, for another to be named
+NEGLIGIBLE = 0.002  # of the step
 _WORDS = {"schedule": "the schedule", "network": "the network", "host": "the host", "other": "copies and other time"}
 
 
@@ -71,6 +72,11 @@ class Comparison:
     @property
     def differences(self) -> tuple[Setting, ...]:
         return tuple(setting for setting in self.settings if setting.differs)
+
+    def tone(self, change: float) -> str:
+        """Of a part of the change in step time: "better", "worse", or empty where it is noise."""
+        is_noise = self.verdict == "unclear" and self.noise.covers(change)
+        return "" if is_noise or abs(change) < NEGLIGIBLE * self.step_a else "better" if change < 0 else "worse"
 
     def gate(self, limit: float) -> Gate:
         """Fails when B is more than `limit` percent slower, unless the measured spread covers the difference."""

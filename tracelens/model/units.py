@@ -84,3 +84,7 @@ def bus_bandwidth(gb_per_s: float | None, is_bound: bool) -> str:
 
 def error(share: float | None) -> str:
     return UNKNOWN if share is None else f"{round(share, 3) + 0:+.1%}"  # adding 0 drops the sign of -0
+
+
+def signed_size(count: int) -> str:
+    return f"{'+' if count >= 0 else '-'}{size(abs(count))}"

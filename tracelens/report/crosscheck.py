@@ -1,12 +1,9 @@
-"""A crosscheck with HolisticTraceAnalysis, as text and as a JSON body."""
-
-from rich.console import Group, RenderableType
-from rich.text import Text
+"""A crosscheck with HolisticTraceAnalysis, as a page and as a JSON body."""
 
 from tracelens.integrations.hta import REASONS, Crosscheck, Figures, RankCheck
 from tracelens.model import units
+from tracelens.report.blocks import Facts, Lead, Page, page
 from tracelens.report.documents import Document
-from tracelens.report.sheet_text import plain, sheet_text
 from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, line, numbers, sheet, shorten
 
 _TIMES = ("span", "compute", "non_compute", "idle")
@@ -19,16 +16,16 @@ def crosscheck_document(check: Crosscheck) -> Document:
         "agrees": check.agrees,
         "ranks": [
             {
-                "rank": own.rank,
-                "agrees": own.agrees,
-                "hta": _figures(own.hta),
-                "tracelens": _figures(own.ours),
+                "rank": rank.rank,
+                "agrees": rank.agrees,
+                "hta": _figures(rank.hta),
+                "tracelens": _figures(rank.ours),
                 "differences": [
                     {"key": step.key, "reason": REASONS[step.key], **_figures(step.change), "kernels": step.kernels}
-                    for step in own.differences
+                    for step in rank.differences
                 ],
             }
-            for own in check.ranks
+            for rank in check.ranks
         ],
     }
 
@@ -37,29 +34,23 @@ def _figures(figures: Figures) -> Document:
     return {**{f"{name}_us": units.microseconds(getattr(figures, name)) for name in _TIMES}, "overlap": figures.overlap}
 
 
-def crosscheck_text(check: Crosscheck) -> RenderableType:
-    apart = [own.rank for own in check.ranks if not own.agrees]
+def crosscheck_page(check: Crosscheck) -> Page:
+    apart = [rank.rank for rank in check.ranks if not rank.agrees]
     verdict = (
         f"Part of the difference is unexplained on {units.ranks(apart)}."
         if apart
         else "Every difference is accounted for."
     )
-    parts: list[RenderableType] = [
-        Text.assemble(
-            plain(verdict, "bold"), plain(f" Whole traces, against HolisticTraceAnalysis {check.hta_version}.")
-        )
+    used = {step.key for rank in check.ranks for step in rank.differences[:-1] if _shows(step.change)}
+    terms = [
+        ("non-compute", "exposed communication and copies"),
+        ("overlap", "the share of communication that is hidden"),
     ]
-    for own in check.ranks:
-        parts += sheet_text(_sheet(own))
-    used = {step.key for own in check.ranks for step in own.differences[:-1] if _shows(step.change)}
-    parts += [Text(), *(plain(f"{_label(key)}: {reason}.", "dim") for key, reason in REASONS.items() if key in used)]
-    parts.append(
-        plain(
-            "non-compute is exposed communication and copies; overlap is the share of communication that is hidden.",
-            "dim",
-        )
+    return page(
+        Lead(verdict, [f"These are whole traces, against HolisticTraceAnalysis {check.hta_version}."]),
+        *map(_sheet, check.ranks),
+        Facts([*((_label(key), reason) for key, reason in REASONS.items() if key in used), *terms]),
     )
-    return Group(*parts)
 
 
 def _label(key: str) -> str:
@@ -70,7 +61,7 @@ def _shows(change: Figures) -> bool:
     return any(abs(getattr(change, name)) >= VISIBLE for name in _TIMES) or abs(change.overlap or 0) >= 1e-4
 
 
-def _sheet(check: RankCheck) -> Sheet:
+def _sheet(check: RankCheck) -> Sheet[Line]:
     shown = [step for step in check.differences if _shows(step.change) or step.key == "unexplained"]
     lines = [
         _total("HTA", check.hta),

@@ -1,18 +1,15 @@
-"""Reports to paste into a pull request: the answer first, and the evidence folded away."""
+"""A page to paste into a pull request: the answer first, and the evidence folded away."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tracelens import __version__
-from tracelens.advice.diagnosis import Diagnosis
-from tracelens.compare import Comparison
-from tracelens.model.units import printable
-from tracelens.report import comparison_sheets, run_sheets
-from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, Style, shorten
-from tracelens.report.tuning import command_line, trials_sheet
-from tracelens.tuning.judgement import Judgement
+from tracelens.model.units import percent, printable
+from tracelens.report import blocks
+from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, Style, line, numbers, sheet, shorten
 
-MOST_ROWS, MOST_WARNINGS = 12, 8
+MOST_WARNINGS = 8
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=](?=[-+#= ]|$)")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 # GitHub makes mentions, references, links and emoji of these even when they are escaped. A word joiner stops it.
@@ -24,121 +21,81 @@ def escape(text: object) -> str:
     return _LINKED.sub(r"\g<0>&#8288;", escaped)
 
 
-def run_markdown(diagnosis: Diagnosis) -> str:
-    analysis, verdict = diagnosis.analysis, diagnosis.verdict
-    return _joined(
-        f"## tracelens: {_code(analysis.run.label)}",
-        _lead(verdict.headline, verdict.details),
-        escape(run_sheets.facts(analysis)),
-        *_warnings(analysis.warnings),
-        *_table(run_sheets.partition(analysis)),
-        "### What to change",
-        *_recommendations(diagnosis),
-        *_section(run_sheets.causes(analysis)),
-        *_section(run_sheets.idle_causes(analysis)),
-        *_section(run_sheets.stages(analysis)),
-        *_section(run_sheets.stragglers(diagnosis)),
-        *_section(run_sheets.memory(analysis)),
-        *_folded(run_sheets.traffic(analysis)),
-        *_folded(run_sheets.most_exposed_buckets(analysis, MOST_ROWS)),
-        *_folded(run_sheets.ranks(analysis, MOST_ROWS)),
-        *_folded(run_sheets.steps(analysis, MOST_ROWS)),
-        *_folded(run_sheets.health(analysis)),
-    )
+def as_markdown(page: blocks.Page) -> str:
+    return "\n\n".join([*_paragraphs(page), f"<sub>tracelens {__version__}</sub>\n"])
 
 
-def comparison_markdown(comparison: Comparison) -> str:
-    runs = (("A", comparison.label_a, comparison.a), ("B", comparison.label_b, comparison.b))
-    setup = comparison_sheets.settings(comparison)
-    return _joined(
-        f"## tracelens: {_code(comparison.label_a)} to {_code(comparison.label_b)}",
-        _lead(comparison.headline, comparison.details),
-        "\n".join(f"- **{side}** {_code(name)}: {escape(run_sheets.facts(own.analysis))}" for side, name, own in runs),
-        *_warnings(comparison.warnings),
-        *_section(comparison_sheets.waterfall(comparison)),
-        *_section(comparison_sheets.plan(comparison)),
-        escape(comparison.plan.sentence) if comparison.plan else "",
-        *_section(comparison_sheets.figures(comparison)),
-        *_folded(comparison_sheets.modules(comparison)),
-        *_folded(comparison_sheets.kernels(comparison)),
-        *(_section(setup) if comparison.differences else _folded(setup)),
-        "<details><summary>What to change next in B</summary>",
-        *_recommendations(comparison.b),
-        "</details>",
-    )
+def _paragraphs(page: blocks.Page) -> list[str]:
+    return [text for block in page for text in _written(block) if text]
 
 
-def tuning_markdown(label: str, judgement: Judgement) -> str:
-    command = _code(command_line(judgement))
-    return _joined(
-        f"## tracelens: {_code(label)}", escape(judgement.verdict), command, *_table(trials_sheet(judgement))
-    )
+def _written(block: blocks.Block) -> Iterator[str]:
+    match block:
+        case blocks.Heading(title, facts):
+            yield f"## tracelens: {_name(title)}\n{escape(facts)}".strip()
+        case blocks.Lead(headline, details):
+            yield " ".join([f"**{escape(headline)}**", *map(escape, details)])
+        case blocks.Paragraph(text, _):
+            yield escape(text)
+        case blocks.Warnings(texts):
+            yield _warnings(texts)
+        case blocks.Facts(rows):
+            yield "\n".join(f"- **{escape(label)}:** {escape(value)}" for label, value in rows)
+        case blocks.Code(source):
+            yield _code(source)
+        case blocks.Partition(parts, _):
+            lines = [line(mark.label, amount, percent(share)) for mark, amount, share in parts]
+            yield from _table(sheet("", [("part", "text"), *numbers("amount", "share")], lines))
+        case blocks.Entry(title, gain, remarks, evidence, caveats, snippet):
+            yield f"**{escape(title)}.** {escape('; '.join((gain, *remarks)))}."
+            yield "\n".join(f"- {escape(text)}" for text in (*evidence, *(f"Note: {text}" for text in caveats)))
+            yield snippet and _code(snippet)
+        case blocks.Picture(otherwise=otherwise):
+            yield from _paragraphs(blocks.page(otherwise))
+        case blocks.Waterfall(table, _):
+            yield from _table(table)
+        case blocks.Section(_, title, inner, folded) if body := _paragraphs(inner):
+            if folded:
+                yield from (f"<details><summary>{escape(title)}</summary>", *body, "</details>")
+            else:
+                yield from (title and f"### {escape(title)}", *body)
+        case Sheet():
+            yield from _table(block)
 
 
-def _joined(*blocks: str) -> str:
-    return "\n\n".join([*filter(None, blocks), f"<sub>tracelens {__version__}</sub>\n"])
-
-
-def _lead(headline: str, details: Iterable[str]) -> str:
-    return " ".join([f"**{escape(headline)}**", *map(escape, details)])
-
-
-def _warnings(warnings: Iterable[str]) -> Iterator[str]:
+def _warnings(warnings: Sequence[str]) -> str:
     lines = [f"> - {escape(warning)}" for warning in warnings]
     if len(lines) > MOST_WARNINGS:
         lines[MOST_WARNINGS:] = [f"> - And {len(lines) - MOST_WARNINGS:,} more."]
-    if lines:
-        yield "\n".join(["> [!WARNING]", *lines])
+    return "\n".join(["> [!WARNING]", *lines])
 
 
-def _recommendations(diagnosis: Diagnosis) -> Iterator[str]:
-    for number, own in enumerate(diagnosis.recommendations, 1):
-        gain = f"Occasional: {own.occurrence_text}" if own.occasional else f"Gains {own.gain_text} a step, {own.basis}"
-        gain = "; ".join(filter(None, (gain, run_sheets.memory_cost(own))))
-        yield f"**{number}. {escape(own.title)}.** {escape(gain)}."
-        yield "\n".join(f"- {escape(text)}" for text in (*own.evidence, *(f"Note: {text}" for text in own.caveats)))
-        if own.snippet:
-            code = "\n".join(map(printable, own.snippet.split("\n")))
-            fence = _ticks(code, 3)
-            yield f"{fence}python\n{code}\n{fence}"
-    yield escape(run_sheets.closing_words(diagnosis))
-
-
-def _section(sheet: Sheet) -> Iterator[str]:
-    if sheet:
-        yield f"### {sheet.title}"
-        yield from _table(sheet)
-
-
-def _folded(sheet: Sheet) -> Iterator[str]:
-    if sheet:
-        yield from (f"<details><summary>{sheet.title}</summary>", *_table(sheet), "</details>")
-
-
-def _table(sheet: Sheet) -> Iterator[str]:
-    if not sheet:
-        return
+def _table(table: Sheet[Any]) -> Iterator[str]:
+    styles = [column.style for column in table.printed]
     rows = [
-        [name for name, _ in sheet.columns],
-        ["--:" if style == "number" else "---" for _, style in sheet.columns],
-        *(
-            [_cell(cell, style, own) for cell, (_, style) in zip(own.cells, sheet.columns, strict=True)]
-            for own in sheet.lines
-        ),
+        [escape(column.title) for column in table.printed],
+        ["--:" if style == "number" else "---" for style in styles],
+        *([_cell(*cell, row) for cell in zip(row.cells, styles, strict=True)] for row in table.lines),
     ]
+    yield table.title and f"#### {escape(table.title)}"
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    yield escape(sheet.note)
+    yield escape(table.note)
 
 
-def _cell(text: str, style: Style, line: Line) -> str:
+def _cell(text: str, style: Style, row: Line) -> str:
     if not text.strip():
         return ""
     if style == "name":
-        return _code(text).replace("|", r"\|")
-    return f"**{escape(text)}**" if line.tone in ("heading", "total") and style != "remark" else escape(text)
+        return _name(text).replace("|", r"\|")
+    return f"**{escape(text)}**" if row.tone in ("heading", "total") and style != "remark" else escape(text)
 
 
-def _code(text: str) -> str:
+def _code(source: str) -> str:
+    code = "\n".join(map(printable, source.split("\n")))
+    return f"{(fence := _ticks(code, 3))}python\n{code}\n{fence}"
+
+
+def _name(text: str) -> str:
     name = shorten(text, LONGEST_NAME)
     ticks, space = _ticks(name, 1), " " * ("`" in name or not name)
     return f"{ticks}{space}{name}{space}{ticks}"

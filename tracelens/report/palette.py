@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 
 class Mark(NamedTuple):
+    name: str  # in style sheets
     label: str
     glyph: str
     on_dark: str
@@ -16,10 +17,13 @@ class Mark(NamedTuple):
         return self.on_dark if dark else self.on_light
 
 
-COMPUTE = Mark("compute", "█", "#4a9fd8", "#0072b2")
-PACKING = Mark("packing", "▚", "#9fd3f2", "#56a4d9")
-EXPOSED = Mark("exposed communication", "▓", "#f0803c", "#d55e00")
-HIDDEN = Mark("hidden communication", "▒", "#2fbf96", "#009e73")
-COPY = Mark("exposed copy", "▞", "#d98fb8", "#b5568c")
-IDLE = Mark("idle", "░", "#7b8494", "#8a919c")
-WARNING = Mark("warning", "!", "#e6b422", "#946200")
+COMPUTE = Mark("compute", "compute", "█", "#4a9fd8", "#0072b2")
+PACKING = Mark("packing", "packing", "▚", "#9fd3f2", "#56a4d9")
+EXPOSED = Mark("exposed", "exposed communication", "▓", "#f0803c", "#d55e00")
+HIDDEN = Mark("hidden", "hidden communication", "▒", "#2fbf96", "#009e73")
+COPY = Mark("copy", "exposed copy", "▞", "#d98fb8", "#b5568c")
+IDLE = Mark("idle", "idle", "░", "#7b8494", "#8a919c")
+WARNING = Mark("warning", "warning", "!", "#e6b422", "#946200")
+MARKS = {mark.name: mark for mark in (COMPUTE, PACKING, EXPOSED, HIDDEN, COPY, IDLE, WARNING)}
+# By the name of the time that each shows. Together they make up a step.
+PARTITION = {"compute": COMPUTE, "exposed_comm": EXPOSED, "exposed_copy": COPY, "idle": IDLE}

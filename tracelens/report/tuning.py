@@ -3,13 +3,11 @@
 import shlex
 
 import msgspec
-from rich.console import Group, RenderableType
-from rich.text import Text
 
 from tracelens.model.units import duration, size
+from tracelens.report.blocks import Heading, Lead, Page, page
 from tracelens.report.documents import Document
-from tracelens.report.sheet_text import plain, sheet_text
-from tracelens.report.sheets import Sheet, line, numbers, sheet
+from tracelens.report.sheets import Column, Sheet
 from tracelens.tuning.judgement import Judgement
 from tracelens.tuning.record import Trial
 
@@ -20,38 +18,38 @@ TRIAL_COLUMNS = (
 _TONES = {"best": "better", "faster": "better", "within the noise": "", "": ""}
 
 
-def trials_sheet(judgement: Judgement) -> Sheet:
-    def cells(trial: Trial) -> tuple[object, ...]:
-        predicted, ratio = judgement.predicted(trial), judgement.ratio(trial)
-        return (
-            trial.number,
-            trial.title,
-            predicted and duration(1000 * predicted),
-            trial.step_us and duration(1000 * trial.step_us),
-            trial.peak_bytes and size(trial.peak_bytes),
-            None if trial.compile_seconds is None else f"{trial.compile_seconds:,.0f} s",
-            f"{ratio - 1:+.1%}" if ratio and trial.candidate else None,
-            judgement.result(trial),
-        )
+def trials_sheet(judgement: Judgement) -> Sheet[Trial]:
+    def time(microseconds: float | None) -> str | None:
+        return duration(1000 * microseconds) if microseconds else None
 
+    def compiling(trial: Trial) -> str | None:
+        return None if trial.compile_seconds is None else f"{trial.compile_seconds:,.0f} s"
+
+    def change(trial: Trial) -> str | None:
+        return f"{ratio - 1:+.1%}" if trial.candidate and (ratio := judgement.ratio(trial)) else None
+
+    columns: list[Column[Trial]] = [
+        Column("#", lambda trial: trial.number),
+        Column("plan", lambda trial: trial.title, "text"),
+        Column("predicted", lambda trial: time(judgement.predicted(trial))),
+        Column("measured", lambda trial: time(trial.step_us)),
+        Column("peak memory", lambda trial: size(trial.peak_bytes) if trial.peak_bytes else None, spare=1),
+        Column("compiling", compiling, spare=2),
+        Column("change", change),
+        Column("result", judgement.result, "text"),
+    ]
     trials = judgement.tuning.trials
-    lines = [line(*cells(trial), tone=_TONES.get(judgement.result(trial), "worse")) for trial in trials]
-    headings = numbers("predicted", "measured", "peak memory", "compiling", "change")
     details = " ".join(f"Trial {trial.number}: {trial.detail}" for trial in trials if trial.detail)
-    return sheet("Trials", [("#", "text"), ("plan", "text"), *headings, ("result", "text")], lines, details)
+    empty = "No trial has ended yet."
+    return Sheet("Trials", columns, trials, details, empty, lambda trial: _TONES.get(judgement.result(trial), "worse"))
 
 
 def command_line(judgement: Judgement) -> str:
     return shlex.join(judgement.tuning.command)
 
 
-def tuning_text(judgement: Judgement) -> RenderableType:
-    return Group(
-        plain(command_line(judgement), "dim"),
-        *sheet_text(trials_sheet(judgement)),
-        Text(),
-        plain(judgement.verdict, "bold"),
-    )
+def tuning_page(label: str, judgement: Judgement) -> Page:
+    return page(Heading(label, command_line(judgement)), Lead(judgement.verdict), trials_sheet(judgement))
 
 
 def tuning_document(judgement: Judgement) -> Document:

@@ -12,11 +12,15 @@ from tracelens.compare import Comparison, compare
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
 from tracelens.model.plan import PlanSource
-from tracelens.report import html, markdown, spreadsheet
+from tracelens.report import spreadsheet
 from tracelens.report.comparison_document import comparison_document
 from tracelens.report.documents import Document, buckets_document, recommendations_document, summary_document
+from tracelens.report.html import as_html
+from tracelens.report.markdown import as_markdown
+from tracelens.report.pages.comparison import comparison_report
+from tracelens.report.pages.whole_run import run_report
 from tracelens.report.target import REPORT_SUFFIXES, checked_target
-from tracelens.report.tuning import tuning_document
+from tracelens.report.tuning import tuning_document, tuning_page
 from tracelens.tuning.judgement import Judgement
 
 REPORT_SCHEMA = 1
@@ -49,8 +53,8 @@ def write_tuning_report(path: str | os.PathLike[str], folder: Path) -> None:
     target, suffix = checked_target(path, REPORT_SUFFIXES)
     judgement = Judgement.of(folder)
     formats: dict[str, Callable[[], str]] = {
-        ".html": lambda: html.tuning_page(folder.name, judgement),
-        ".md": lambda: markdown.tuning_markdown(folder.name, judgement),
+        ".html": lambda: as_html(tuning_page(folder.name, judgement)),
+        ".md": lambda: as_markdown(tuning_page(folder.name, judgement)),
         ".json": lambda: _json("tuning", tuning_document(judgement), []),
         ".csv": lambda: spreadsheet.tuning_csv(judgement),
     }
@@ -82,8 +86,8 @@ def _comparison_json(comparison: Comparison) -> str:
 
 
 _FORMATS: dict[str, tuple[Callable[[Diagnosis], str], Callable[[Comparison], str]]] = {
-    ".html": (html.run_page, html.comparison_page),
-    ".md": (markdown.run_markdown, markdown.comparison_markdown),
+    ".html": (lambda run: as_html(run_report(run)), lambda runs: as_html(comparison_report(runs))),
+    ".md": (lambda run: as_markdown(run_report(run)), lambda runs: as_markdown(comparison_report(runs))),
     ".json": (_run_json, _comparison_json),
     ".csv": (spreadsheet.run_csv, spreadsheet.comparison_csv),
 }

@@ -6,19 +6,10 @@ from textual.theme import Theme
 from tracelens.report import palette
 from tracelens.report.palette import Mark
 
-_VARIABLES = {
-    "compute": palette.COMPUTE,
-    "packing": palette.PACKING,
-    "exposed": palette.EXPOSED,
-    "hidden": palette.HIDDEN,
-    "copy": palette.COPY,
-    "idle": palette.IDLE,
-}
-
 
 def mark_variables(dark: bool) -> dict[str, str]:
     """`$compute`, `$exposed` and so on, for style sheets and `Content`."""
-    return {name: mark.colour(dark) for name, mark in _VARIABLES.items()}
+    return {name: mark.colour(dark) for name, mark in palette.MARKS.items() if mark is not palette.WARNING}
 
 
 def colour(node: DOMNode, mark: Mark) -> str:

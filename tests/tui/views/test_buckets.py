@@ -4,7 +4,7 @@ import pytest
 from tests.tui.driving import opened, press, screen_text, settle
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.tui.widgets.table import FrameRows
+from tracelens.report.sheets import FrameRows
 
 pytestmark = pytest.mark.anyio
 

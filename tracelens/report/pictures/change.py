@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracelens.compare import Bar, Comparison
-from tracelens.report.comparison_sheets import tone
 from tracelens.report.pictures.axes import Scale
 from tracelens.report.pictures.timeline import Span
 
@@ -49,5 +48,5 @@ def change_plot(comparison: Comparison) -> ChangePlot:
         samples_a=dots(noise.samples_a),
         samples_b=dots(noise.samples_b),
         noise=span(start - margin, start + margin) if margin else None,
-        bars=[(bar, span(bar.start, bar.end, tone(comparison, bar.change))) for bar in comparison.waterfall],
+        bars=[(bar, span(bar.start, bar.end, comparison.tone(bar.change))) for bar in comparison.waterfall],
     )

@@ -8,18 +8,13 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.screen import Screen
 
-from tracelens.report.sheets import Line
 from tracelens.report.tuning import command_line, trials_sheet
 from tracelens.tui.key_bar import KeyBar
 from tracelens.tui.widgets.bars import muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.responsive import titled
-from tracelens.tui.widgets.table import Column, Table
+from tracelens.tui.widgets.sheet_table import SheetTable
 from tracelens.tuning.judgement import Judgement
 from tracelens.tuning.record import Trial, trial_folder
-
-_COLOURS = {"better": "$hidden", "worse": "$exposed"}
-_SPARE = {"compiling": 2, "peak memory": 1}
 
 
 class TrialsScreen(Screen[list[list[str]]]):
@@ -32,23 +27,11 @@ class TrialsScreen(Screen[list[list[str]]]):
     def __init__(self, folder: Path, judgement: Judgement) -> None:
         super().__init__()
         self._folder, self._judgement = folder, judgement
-        self._sheet = trials_sheet(judgement)
-        columns = [self._column(place) for place in range(len(self._sheet.columns))]
-        self._table, self._detail = Table(columns, id="trials"), Drawing(id="trial")
-
-    def _column(self, place: int) -> Column[Line]:
-        title, style = self._sheet.columns[place]
-
-        def text(line: Line) -> Content:
-            return plain(line.cells[place], _COLOURS.get(line.tone, "") * (title in ("change", "result")))
-
-        cut_to = 20 if title == "plan" else None
-        return Column(title, text, left=style != "number", cut_to=cut_to, spare=_SPARE.get(title, 0))
+        self._table, self._detail = SheetTable(trials_sheet(judgement), id="trials"), Drawing(id="trial")
 
     def compose(self) -> ComposeResult:
         yield Drawing(self._heading, id="tuning")
-        self._table.show(self._sheet.lines, "No trial has ended yet.")
-        yield titled(self._table, "Trials")
+        yield self._table
         yield self._detail
         yield KeyBar()
 

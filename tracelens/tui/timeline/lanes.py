@@ -17,7 +17,7 @@ from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Role
 from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, IDLE, PACKING, Mark
 
 # Nested spans alternate between the two.
-HOST = Mark("CPU", "█", "#a79ed3", "#6f66a3"), Mark("CPU", "█", "#8b81bd", "#857cb8")
+HOST = Mark("CPU", "CPU", "█", "#a79ed3", "#6f66a3"), Mark("CPU", "CPU", "█", "#8b81bd", "#857cb8")
 
 Holds = Literal["work", "collectives", "stretches", "host"]
 Layers = list[tuple[Mark, Intervals]]

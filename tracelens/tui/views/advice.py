@@ -11,14 +11,14 @@ from textual.containers import Grid, VerticalScroll
 from textual.content import Content
 from textual.highlight import highlight
 
-from tracelens.advice.budget import Budget
 from tracelens.advice.recommendation import Recommendation
 from tracelens.model.plan import write_plan
-from tracelens.model.units import printable, size
+from tracelens.model.units import printable
+from tracelens.report.pages.advice import budget_remark, memory_cost, schedule_remark
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.bars import muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.figures import defined, recommendation_lines, replay_error, signed_size
+from tracelens.tui.widgets.figures import defined, recommendation_lines, replay_error
 from tracelens.tui.widgets.findings import Findings
 from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, titled
 from tracelens.tui.widgets.what_if import WhatIf
@@ -74,7 +74,7 @@ class AdviceView(ResponsiveView):
     def on_mount(self) -> None:
         diagnosis = self.diagnosis
         self.run_slow(
-            lambda: (diagnosis.recommendations, diagnosis.schedule_note, diagnosis.budget),
+            lambda: (diagnosis.recommendations, schedule_remark(diagnosis), budget_remark(diagnosis)),
             self._show_list,
             self._show_failure,
         )
@@ -82,10 +82,11 @@ class AdviceView(ResponsiveView):
     def _show_failure(self, message: str) -> None:
         self._list.show((), partial(wrapped, plain(message, "$warning")))
 
-    def _show_list(self, found: tuple[list[Recommendation], str | None, Budget]) -> None:
-        self._recommendations, note, self._budget = found
-        note = note or ("" if self._recommendations else "Nothing clearly gains.")
-        entries = [partial(recommendation_lines, number, own) for number, own in enumerate(self._recommendations, 1)]
+    def _show_list(self, advice: tuple[list[Recommendation], str, str]) -> None:
+        self._recommendations, note, self._budget = advice
+        entries = [
+            partial(recommendation_lines, number, change) for number, change in enumerate(self._recommendations, 1)
+        ]
         self._list.show(entries, lambda width: wrapped(muted(note), width) if note else [])
         self.set_class(len(entries) >= LONG_LIST, "-long-list")
         self.on_cursor_list_highlighted()
@@ -95,24 +96,23 @@ class AdviceView(ResponsiveView):
         return self._recommendations[self._list.cursor] if self._recommendations else None
 
     def on_cursor_list_highlighted(self) -> None:
-        own, self._follows_list = self._selected, True
+        change, self._follows_list = self._selected, True
         self._evidence.show(self._evidence_lines)
-        self._show_snippet(own.snippet if own else "", f"for change {self._list.cursor + 1}" if own else "")
-        self._what_if.try_edit(own.prediction.edit if own and own.prediction else Edit())
+        self._show_snippet(change.snippet if change else "", f"for change {self._list.cursor + 1}" if change else "")
+        self._what_if.try_edit(change.prediction.edit if change and change.prediction else Edit())
 
     def on_cursor_list_chosen(self) -> None:
         if self._selected and self._selected.place:
             self.post_message(ShowPlace(self._selected.place))
 
     def _evidence_lines(self, width: int) -> list[Content]:
-        if (own := self._selected) is None:
+        if (change := self._selected) is None:
             return wrapped(plain(str(self.diagnosis.verdict)), width)
-        points = [(muted("· "), plain(text)) for text in own.evidence]
-        if own.extra_memory is not None:
-            peak = f"a predicted peak of {size(own.predicted_peak)}" if own.predicted_peak else "the peak is unknown"
-            budget = muted(f" The budget is {signed_size(self._budget.extra)} ({self._budget.reason}).")
-            points.append((muted("· "), plain(f"Memory {signed_size(own.extra_memory)}; {peak}.") + budget))
-        points += [(plain("! ", "$warning"), plain(text, "$warning")) for text in own.caveats]
+        points = [(muted("· "), plain(text)) for text in change.evidence]
+        if change.extra_memory is not None:
+            memory = memory_cost(change.extra_memory, change.predicted_peak, change.fits)
+            points.append((muted("· "), plain(f"Memory {memory}. ") + muted(self._budget)))
+        points += [(plain("! ", "$warning"), plain(text, "$warning")) for text in change.caveats]
         return [line for lead, text in points for line in wrapped(text, width, lead)]
 
     def _show_snippet(self, snippet: str, whose: str) -> None:

@@ -7,30 +7,27 @@ import polars as pl
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.content import Content
 from textual.widgets import Input
 
 from tracelens.advice import wording
 from tracelens.analysis.slowdown import Slowdown
-from tracelens.model import units
 from tracelens.model.terms import Kind, Purpose
-from tracelens.model.units import count, duration, percent, size
+from tracelens.model.units import count
+from tracelens.report.pages.buckets import all_buckets, slowdown_text
+from tracelens.report.sheets import FrameRows
 from tracelens.tui.view import ShowCollective
-from tracelens.tui.widgets.bars import EXPOSED, bar, facts, muted, plain
+from tracelens.tui.widgets.bars import facts
 from tracelens.tui.widgets.bucket_details import bandwidth_chart, bucket_facts, fit_facts
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.figures import defined, transfer_time
+from tracelens.tui.widgets.figures import defined
 from tracelens.tui.widgets.plot import Plot
 from tracelens.tui.widgets.prompt import Prompt
 from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, titled
-from tracelens.tui.widgets.table import Column, FrameRows, Row, Table
+from tracelens.tui.widgets.sheet_table import SheetTable
+from tracelens.tui.widgets.table import Table
 
 _CYCLED_SORTS = ("bucket", "exposed", "transfer", "payload", "efficiency")
 _LARGEST_FIRST = ("exposed", "transfer", "payload", "peer_wait", "packing", "flag_count")
-_NO_COLLECTIVES = (
-    "No step holds a collective, so there are no buckets. If the job does communicate: record whole steps with both "
-    "CPU and CUDA activities, and name any communication kernels of your own with --comm-pattern."
-)
 _SEARCHED = ("kind", "phase", "label", "shape", "axis", "purpose", "dtype", "cause")
 
 
@@ -72,9 +69,9 @@ class BucketsView(ResponsiveView):
         self._buckets = self.analysis.buckets.with_columns(
             words=words.str.to_lowercase().str.replace_all("[_-]", " "), flag_count=pl.col("flags").list.len()
         )
-        self._filter = ""
+        self._filter, self._sheet = "", all_buckets(self.analysis)
         self._slowdown = "measuring…"
-        self._table = Table(self._columns(), id="bucket-table", classes="panel -leads")
+        self._table = SheetTable(self._sheet, id="bucket-table", classes="panel -leads")
         self._table.sorted_by = "bucket", False
         self._details, self._fit, self._plot = Drawing(), Drawing(), Plot(id="bandwidth", classes="panel")
         self.set_class(not self._buckets["bus_bandwidth"].count(), "-unsized")
@@ -97,78 +94,22 @@ class BucketsView(ResponsiveView):
         self._table.move_to((self._buckets["purpose"] != Purpose.BOOKKEEPING).arg_max() or 0)
         self.run_slow(lambda: self.analysis.slowdown, self._show_slowdown)
 
-    def _columns(self) -> list[Column[Row]]:
-        buckets = self._buckets
-        most_exposed = max(buckets["exposed"], default=0) or 1
-        numbered = buckets["micro_batch"].n_unique() > 1
-
-        flagged, sized = bool(buckets["flag_count"].sum()), buckets["bus_bandwidth"].count() > 0
-
-        def number(row: Row) -> Content:
-            return plain("!" * bool(row["flags"]), "$warning") + muted(f"{row['bucket'] + 1:,}")
-
-        def phase(row: Row) -> str:
-            return (row["phase"] or "") + (
-                f" {row['micro_batch'] + 1}" if numbered and row["micro_batch"] is not None else ""
-            )
-
-        def module(row: Row) -> Content:
-            return plain(row["module"]) if row["module"] else plain(row["label"]) + muted(f" {row['shape'] or ''}")
-
-        def flags(row: Row) -> Content:
-            return plain(", ".join(map(wording.label, row["flags"])), "$warning")
-
-        def time(name: str, spare: int = 0) -> Column[Row]:
-            return Column(name.replace("_", " "), lambda row: duration(row[name]), least=7, spare=spare, sort=name)
-
-        def speed(row: Row) -> str:
-            return units.bus_bandwidth(row["bus_bandwidth"], row["transfer_is_bound"])
-
-        def cause(row: Row) -> Content:
-            return muted(wording.label(row["cause"] or ""))
-
-        columns: list[Column[Row] | bool] = [
-            Column("#", number, least=len(f"{len(buckets):,}") + flagged, sort="bucket"),
-            len(self.analysis.typical.kinds) > 1 and Column("step", lambda row: str(row["step"]), spare=4, sort="step"),
-            bool(self.analysis.stages) and Column("stage", lambda row: str(row["stage"]), sort="stage"),
-            buckets["axis"].n_unique() > 1 and Column("axis", lambda row: row["axis"], left=True, spare=1, sort="axis"),
-            Column("kind", lambda row: wording.label(row["kind"]), left=True, sort="kind"),
-            Column("phase", phase, left=True, spare=2, sort="phase"),
-            Column("module", module, left=True, cut_to=14, sort="label"),
-            Column("payload", lambda row: size(row["payload"]), least=8, sort="payload"),
-            Column("transfer", transfer_time, least=8, sort="transfer"),
-            sized and Column("bus", speed, least=9, spare=7, sort="bus_bandwidth"),
-            sized and Column("effic.", lambda row: percent(row["efficiency"]), spare=3, sort="efficiency"),
-            time("packing", spare=10),
-            len(self.analysis.run.ranks) > 1 and time("peer_wait", spare=9),
-            time("lead", spare=11),
-            time("exposed"),
-            Column("", bar=lambda row, width: bar(row["exposed"] / most_exposed, width, EXPOSED), least=6, spare=8),
-            Column("cause", cause, left=True, least=12, spare=5, sort="cause"),
-            flagged and Column("flags", flags, left=True, least=10, spare=4, sort="flag_count"),
-        ]
-        return [column for column in columns if isinstance(column, Column)]
-
     def _list(self) -> None:
         rows, (key, descending) = self._buckets, self._table.sorted_by or ("bucket", False)
         for word in self._filter.lower().replace("-", " ").replace("_", " ").split():
             rows = rows.filter(pl.col("words").str.contains(word, literal=True))
         rows = rows.sort(key, descending=descending, nulls_last=True, maintain_order=True)
         self._table.show(
-            FrameRows(rows), "No bucket holds all of these words." if len(self._buckets) else _NO_COLLECTIVES
+            FrameRows(rows), "No bucket holds all of these words." if len(self._buckets) else self._sheet.empty
         )
         self._table.move_to(0)
         total = count(len(self._buckets), "bucket")
         shown = f"{len(rows):,} of {total} match “{self._filter}”" if self._filter.strip() else total
-        titled(self._table, "Buckets of a typical step", shown)
+        titled(self._table, self._sheet.title, shown)
         self.on_cursor_list_highlighted()
 
     def _show_slowdown(self, slowdown: Slowdown | None) -> None:
-        self._slowdown = (
-            f"kernels take {slowdown.ratio:.2f}× as long beside communication ({slowdown.kernels:,} compared)"
-            if slowdown
-            else "slowdown unknown: too few kernels ran both alone and beside communication"
-        )
+        self._slowdown = slowdown_text(slowdown)
         self.on_cursor_list_highlighted()
 
     def on_cursor_list_highlighted(self) -> None:

@@ -1,52 +1,34 @@
 """The first screen: how much of a step is lost, why, and what to change."""
 
-from dataclasses import asdict
 from functools import partial
+from operator import itemgetter
 from typing import ClassVar
 
-import polars as pl
 from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Grid, VerticalScroll
 from textual.content import Content
 
-from tracelens.advice import wording
 from tracelens.advice.recommendation import Recommendation
-from tracelens.model import units
 from tracelens.model.notes import Note
-from tracelens.model.units import count, duration, percent, size
+from tracelens.model.units import count, percent
+from tracelens.report.pages import ranks, run
+from tracelens.report.pages.advice import schedule_remark
+from tracelens.report.sheets import Row
 from tracelens.tui.view import ShowCollective, ShowPlace, ShowView
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
-from tracelens.tui.widgets.bars import PARTITION, flow, muted, plain, wrapped
+from tracelens.tui.widgets.bars import flow, ink_of, muted, plain, stacked, wrapped
 from tracelens.tui.widgets.causes import Causes
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.figures import defined, partition_bar, recommendation_lines, transfer_time
+from tracelens.tui.widgets.figures import defined, recommendation_lines
 from tracelens.tui.widgets.findings import Findings
 from tracelens.tui.widgets.responsive import ResponsiveView, titled
+from tracelens.tui.widgets.sheet_table import SheetTable
 from tracelens.tui.widgets.step_areas import MOST_RANKS, measured_layers, phase_spans, spread_over, step_inks, step_name
-from tracelens.tui.widgets.table import Column, FrameRows, Row, Table
+from tracelens.tui.widgets.table import Table
 
 TOP_RECOMMENDATIONS = 4
-
-_TRAFFIC: list[Column[Row]] = [
-    Column("axis", lambda row: row["axis"], left=True, cut_to=18),
-    Column("kind", lambda row: wording.label(row["kind"]), left=True),
-    Column("calls", lambda row: f"{row['count']:,.4g}", spare=1),
-    Column("payload", lambda row: size(row["payload"]), spare=2),
-    Column("transfer", transfer_time),
-    Column("exposed", lambda row: duration(row["exposed"])),
-    Column("bus", lambda row: units.bus_bandwidth(row["bus_bandwidth"], row["transfer_is_bound"]), spare=3),
-]
-_STAGES: list[Column[Row]] = [
-    Column("stage", lambda row: str(row["stage"])),
-    Column("ranks", lambda row: units.ranges(row["ranks"], 3), left=True),
-    Column("calls", lambda row: f"{row['collectives']:,.0f}", spare=1),
-    Column("compute", lambda row: duration(row["compute"])),
-    Column("exposed", lambda row: duration(row["exposed_comm"])),
-    Column("idle", lambda row: duration(row["idle"]), spare=2),
-    Column("", bar=lambda row, width: partition_bar(row, row["span"], width), least=6),
-]
 
 
 class OverviewView(ResponsiveView):
@@ -82,45 +64,43 @@ class OverviewView(ResponsiveView):
             yield self._step_chart()
             with Grid(id="evidence"):
                 yield self._steps()
-                traffic = Table(_TRAFFIC, id="traffic")
-                traffic.show(FrameRows(analysis.traffic), "No step holds a collective.")
-                yield titled(traffic, "Traffic in a step")
+                yield SheetTable(run.traffic(analysis), id="traffic")
             if analysis.stages:
-                stages = Table(_STAGES, id="stages")
-                stages.show(FrameRows(analysis.stage_times))
-                yield titled(stages, "A typical step on each pipeline stage")
+                yield SheetTable(ranks.stages(analysis), id="stages")
             health = Findings(id="health")
             notes = sorted(analysis.health, key=lambda note: note.level != "warning")
-            sound = [] if notes else [muted("Nothing is missing or suspect.")]
+            sound = [] if notes else [muted(run.SOUND)]
             health.show([partial(_note_lines, note) for note in notes], lambda _: sound)
             yield titled(health, "Trace health")
 
     def on_mount(self) -> None:
         self.run_slow(
-            lambda: (self.diagnosis.recommendations, self.diagnosis.schedule_note),
+            lambda: (self.diagnosis.recommendations, schedule_remark(self.diagnosis)),
             self._show_changes,
             lambda message: self._show_changes(([], message)),
         )
 
     def _verdict_lines(self, width: int) -> list[Content]:
-        verdict, times = self.diagnosis.verdict, asdict(self.analysis.times)
+        verdict, parts = self.diagnosis.verdict, run.partition(self.analysis.times).parts
         words = Content.assemble(plain(verdict.headline, "bold"), " ", plain(" ".join(verdict.details)))
-        labels = {name: ink.label for name, ink in PARTITION.items()} | (
-            {"exposed_comm": "exposed"} if width < 100 else {}
-        )
         shares = [
-            Content.assemble(ink(), f" {labels[name]} ", (duration(times[name]), "bold"), " ", muted(percent(share)))
-            for name, ink in PARTITION.items()
-            if (share := times[name] / (times["span"] or 1)) >= 0.001
+            Content.assemble(
+                ink_of(mark)(),
+                f" {mark.label if width >= 100 else mark.name} ",
+                (time, "bold"),
+                " ",
+                muted(percent(share)),
+            )
+            for mark, time, share in parts
         ]
+        whole = stacked(((ink_of(part.mark), part.share) for part in parts), 1, width)
         gap = [] if self.has_class("-small") else [Content()]
-        return [*wrapped(words, width), *gap, partition_bar(times, times["span"], width), *flow(shares, width)]
+        return [*wrapped(words, width), *gap, whole, *flow(shares, width)]
 
-    def _show_changes(self, found: tuple[list[Recommendation], str | None]) -> None:
-        recommendations, note = found
+    def _show_changes(self, advice: tuple[list[Recommendation], str]) -> None:
+        recommendations, note = advice
         self._recommendations = top = recommendations[:TOP_RECOMMENDATIONS]
-        note = note or ("" if top else "Nothing clearly gains.")
-        entries = [partial(recommendation_lines, number, own) for number, own in enumerate(top, 1)]
+        entries = [partial(recommendation_lines, number, change) for number, change in enumerate(top, 1)]
         self._changes.show(entries, lambda width: wrapped(muted(note), width) if note else [])
         more = len(recommendations) - len(top)
         titled(self._changes, "What to change", f"{more} more in Advice" if more else "")
@@ -146,33 +126,11 @@ class OverviewView(ResponsiveView):
         return chart
 
     def _steps(self) -> Table[Row]:
-        steps, typical = self.analysis.mean_step_times, self.analysis.typical
-        kinds = {step: kind for kind in typical.kinds for step in kind.steps}
-        longest = max(steps.filter(pl.col("step").is_in(list(kinds)))["span"])
-        has_steps = self.analysis.run.first.info.step_source != "whole trace"
-
-        def remark(row: Row) -> Content:
-            if flag := "compiles" if row["compiles"] else "partial" if row["partial"] else "":
-                return plain(f"! {flag}", "$warning")
-            if row["step"] not in kinds:
-                return muted("left out")
-            if typical.cycle > 1:
-                return muted(f"{kinds[row['step']].collectives:,} calls")
-            return muted("typical" if row["step"] in typical.weights and len(steps) > 1 else "")
-
-        table: Table[Row] = Table(
-            [
-                Column("step", lambda row: str(row["step"]) if has_steps else "all"),
-                Column("time", lambda row: duration(row["span"]), least=7),
-                Column("exposed", lambda row: duration(row["exposed_comm"]), spare=1),
-                Column("", bar=lambda row, width: partition_bar(row, max(longest, row["span"]), width), least=6),
-                Column("", remark, left=True, least=10 * (len(kinds) < len(steps))),
-            ],
-            id="steps",
+        table, cycle = SheetTable(sheet := ranks.steps(self.analysis), id="steps"), self.analysis.typical.cycle
+        remark = f"a cycle of {cycle}, averaged" if cycle > 1 else ""
+        titled(
+            table, sheet.title, "none marked" if self.analysis.run.first.info.step_source == "whole trace" else remark
         )
-        table.show(FrameRows(steps))
-        cycle = f"a cycle of {typical.cycle}, averaged" if typical.cycle > 1 else ""
-        titled(table, "Steps", cycle if has_steps else "none marked")
         return table
 
     @on(Findings.Chosen, "#changes")
@@ -193,7 +151,7 @@ class OverviewView(ResponsiveView):
 
     @on(Table.Chosen, "#traffic")
     def _show_most_exposed(self, message: Table.Chosen) -> None:
-        axis, kind = self.analysis.traffic.select("axis", "kind").row(message.index)
+        axis, kind = itemgetter("axis", "kind")(self.query_one("#traffic", Table).rows[message.index])
         alike = self.analysis.buckets.filter(axis=axis, kind=kind).top_k(1, by="exposed")
         for rank, collective in alike.select("rank", "collective").rows():
             self.post_message(ShowCollective(rank, collective))

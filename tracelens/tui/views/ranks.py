@@ -15,16 +15,20 @@ from textual.content import Content
 from tracelens.analysis.stragglers import Straggler
 from tracelens.model import units
 from tracelens.model.units import duration
+from tracelens.report.pages.ranks import ranks as rank_sheet
+from tracelens.report.pages.ranks import straggler_cost
+from tracelens.report.sheets import FrameRows, Row
 from tracelens.tui.view import ShowCollective, ShowPlace
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
 from tracelens.tui.widgets.bars import facts, flow, muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
-from tracelens.tui.widgets.figures import defined, partition_bar
+from tracelens.tui.widgets.figures import defined
 from tracelens.tui.widgets.findings import Findings
 from tracelens.tui.widgets.heat_map import Heat, HeatMap
 from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, titled
+from tracelens.tui.widgets.sheet_table import SheetTable
 from tracelens.tui.widgets.step_areas import MOST_RANKS, measured_layers, phase_spans, spread_over, step_inks, step_name
-from tracelens.tui.widgets.table import Column, FrameRows, Row, Table
+from tracelens.tui.widgets.table import Table
 
 NARROWEST_SCALE = 0.05  # of the step, so that jitter stays pale
 
@@ -71,18 +75,17 @@ class RanksView(ResponsiveView):
         self._metric = self._metrics[0]
         self._map = HeatMap(self._heat(), id="heat", classes="")
         self._cell = Drawing(self._cell_lines, id="cell")
-        self._table = Table(self._columns(), id="rank-table", classes="panel -leads")
+        self._table = SheetTable(rank_sheet(self.diagnosis), id="rank-table", classes="panel -leads")
         self._ranks = analysis.rank_times
-        self._table.show(FrameRows(self._ranks))
         stragglers = Findings(id="stragglers")
-        stragglers.show([partial(_straggler_lines, own) for own in self.diagnosis.stragglers], self._unknowable_lines)
+        stragglers.show([partial(_straggler_lines, late) for late in self.diagnosis.stragglers], self._unknowable_lines)
         yield Vertical(self._map, self._cell, id="map", classes="panel")
         self._chart = AreaChart(id="rank-step", classes="panel")
         yield self._chart
         with Grid():
             yield titled(stragglers, "Stragglers")
             yield titled(Drawing(self._mesh_lines, id="mesh", classes="panel"), "Mesh and clocks")
-        yield titled(self._table, "A typical step on each rank")
+        yield self._table
 
     def on_mount(self) -> None:
         worst = next(iter(self.diagnosis.stragglers), None)
@@ -107,33 +110,6 @@ class RanksView(ResponsiveView):
             left_out=frozenset(steps) - frozenset(counted),
         )
 
-    def _columns(self) -> list[Column[Row]]:
-        clocks, longest = self.analysis.run.clocks, max(self.analysis.rank_times["span"])
-        late = {own.rank for own in self.diagnosis.stragglers}
-
-        def time(title: str, name: str, spare: int = 0) -> Column[Row]:
-            return Column(title, lambda row: duration(row[name]), least=7, spare=spare, sort=name)
-
-        def rank(row: Row) -> Content:
-            return plain(f"! {row['rank']}", "bold $warning") if row["rank"] in late else plain(str(row["rank"]))
-
-        def offset(row: Row) -> str:
-            clock = clocks[row["rank"]]
-            return duration(clock.offset if clock.matched else None)
-
-        columns = [
-            Column("rank", rank, least=len(f"! {max(self.analysis.run.ranks)}"), sort="rank"),
-            time("step time", "span", spare=2),
-            time("compute", "compute"),
-            time("exposed", "exposed_comm"),
-            time("idle", "idle"),
-            Column("", bar=lambda row, width: partition_bar(row, longest, width), least=8, spare=3),
-        ]
-        if len(clocks) > 1:
-            columns.append(Column("clock offset", offset))
-            columns.append(Column("residual", lambda row: duration(clocks[row["rank"]].residual), spare=1))
-        return columns
-
     def _selected(self) -> Row | None:
         rows = self.analysis.rank_steps.filter(rank=self._map.rank, step=self._map.step)
         return rows.row(0, named=True) if len(rows) else None
@@ -154,7 +130,7 @@ class RanksView(ResponsiveView):
         run = self.analysis.run
         if len(run.ranks) == 1:
             text = (
-                "With one rank, these cannot be known: who is late, how much of a collective is waiting for peers, "
+                "With one rank, these cannot be knlate: who is late, how much of a collective is waiting for peers, "
                 "and clock offsets. Transfer times are upper bounds. Record every rank into one folder."
                 if run.world_size > 1 or len(run.collectives)
                 else "This is one rank with no collectives, so nobody waits for anybody."
@@ -248,18 +224,18 @@ class RanksView(ResponsiveView):
         self.post_message(ShowCollective(straggler.rank, straggler.first_late))
 
 
-def _straggler_lines(own: Straggler, width: int) -> list[Content]:
-    cost = f"{duration(own.cost)} a step ({'replayed' if own.cost_is_replayed else 'from the lag'}){own.sharing}"
-    steps = f"step{'s' * (len(own.steps) > 1)} {units.ranges(own.steps, 3)}"
+def _straggler_lines(late: Straggler, width: int) -> list[Content]:
+    steps = f"step{'s' * (len(late.steps) > 1)} {units.ranges(late.steps, 3)}"
     doing = (
-        f"{own.doing[0].upper()}{own.doing[1:]}: {duration(own.excess)} more than the median rank."
-        if own.doing
+        f"{late.doing[0].upper()}{late.doing[1:]}: {duration(late.excess)} more than the median rank."
+        if late.doing
         else "The trace does not show what it was doing."
     )
     headline = Content.assemble(
-        (f"Rank {own.rank}", "bold"), f" is {duration(own.lag)} late in {steps}; it costs {cost}."
+        (f"Rank {late.rank}", "bold"),
+        f" is {duration(late.lag)} late in {steps}; a step loses {straggler_cost(late)} to it.",
     )
-    rest = muted(f" Peers wait {duration(own.peer_wait)} a step.{' Other ranks take turns.' * own.rotating}")
+    rest = muted(f" Peers wait {duration(late.peer_wait)} a step.{' Other ranks take turns.' * late.rotating}")
     return [
         *wrapped(headline, width, plain("! ", "bold $warning")),
         *wrapped(plain(doing, "$warning") + rest, width, "  "),

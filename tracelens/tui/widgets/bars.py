@@ -29,13 +29,12 @@ class Ink(NamedTuple):
         return Content.styled((_SOLID if self.glyph in _FILLS else self.glyph) * cells, self.style)
 
 
-COMPUTE = Ink(palette.COMPUTE.label, palette.COMPUTE.glyph, "$compute")
-EXPOSED = Ink(palette.EXPOSED.label, palette.EXPOSED.glyph, "$exposed")
-HIDDEN = Ink(palette.HIDDEN.label, palette.HIDDEN.glyph, "$hidden")
-COPY = Ink(palette.COPY.label, palette.COPY.glyph, "$copy")
-IDLE = Ink(palette.IDLE.label, palette.IDLE.glyph, "$idle 60%")
-# By the name of the time that each shows. Together they make up a step.
-PARTITION = {"compute": COMPUTE, "exposed_comm": EXPOSED, "exposed_copy": COPY, "idle": IDLE}
+def ink_of(mark: palette.Mark) -> Ink:
+    return Ink(mark.label, mark.glyph, f"${mark.name}{' 60%' * (mark is palette.IDLE)}")
+
+
+COMPUTE, EXPOSED, HIDDEN = map(ink_of, (palette.COMPUTE, palette.EXPOSED, palette.HIDDEN))
+COPY, IDLE = map(ink_of, (palette.COPY, palette.IDLE))
 
 
 def plain(text: str, style: str = "") -> Content:

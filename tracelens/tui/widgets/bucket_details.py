@@ -9,10 +9,10 @@ from tracelens.analysis import Analysis
 from tracelens.analysis.costmodel import Fit
 from tracelens.model import units
 from tracelens.model.units import bandwidth, count, duration, percent, size
+from tracelens.report.sheets import Row
 from tracelens.tui.widgets.bars import Ink, muted, plain
 from tracelens.tui.widgets.figures import one_unit, transfer_time
 from tracelens.tui.widgets.plot import Chart, Series
-from tracelens.tui.widgets.table import Row
 
 Fact = tuple[str, Content | str]
 

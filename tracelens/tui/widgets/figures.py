@@ -9,7 +9,8 @@ from textual.content import Content
 from tracelens.advice.recommendation import Recommendation
 from tracelens.model import units
 from tracelens.report.glossary import DEFINITIONS
-from tracelens.tui.widgets.bars import PARTITION, flow, muted, plain, stacked, wrapped
+from tracelens.report.pages.advice import gain, memory_cost
+from tracelens.tui.widgets.bars import flow, muted, plain, wrapped
 from tracelens.whatif import Prediction
 
 
@@ -30,21 +31,12 @@ def replay_error(prediction: Prediction) -> str:
     return f"replay error {units.error(prediction.replay_error)}"
 
 
-def signed_size(count: int) -> str:
-    return f"{'+' if count >= 0 else '−'}{units.size(abs(count))}"
-
-
-def partition_bar(times: Mapping[str, Any], longest: float, width: int) -> Content:
-    return stacked(((ink, times[name]) for name, ink in PARTITION.items()), longest, width)
-
-
-def recommendation_lines(number: int, own: Recommendation, width: int) -> list[Content]:
+def recommendation_lines(number: int, change: Recommendation, width: int) -> list[Content]:
     """Its title, and under it the gain and the memory."""
-    gain = f"occasional: {own.occurrence_text}" if own.occasional else f"gains {one_unit(own.gain_text)}"
-    figures = [plain(gain, "$warning" if own.occasional else "$hidden")]
-    if own.extra_memory is not None:
-        memory = f"{signed_size(own.extra_memory)} memory"
-        figures.append(muted(memory) if own.fits else plain(f"! {memory}, over the budget", "$warning"))
+    figures = [plain(one_unit(gain(change)), "$warning" if change.occasional else "$hidden")]
+    if change.extra_memory is not None:
+        memory = f"memory {memory_cost(change.extra_memory, None, change.fits)}"
+        figures.append(muted(memory) if change.fits else plain(f"! {memory}", "$warning"))
     lead = plain(f"{number} ", "$primary")
     under = flow(figures, width - len(lead), "  ")
-    return [*wrapped(plain(own.title, "bold"), width, lead), *(line.pad_left(len(lead)) for line in under)]
+    return [*wrapped(plain(change.title, "bold"), width, lead), *(line.pad_left(len(lead)) for line in under)]

@@ -6,9 +6,9 @@ from textual.content import Content
 
 from tracelens.advice.budget import Budget
 from tracelens.model.intervals import Intervals
-from tracelens.model.units import MIB, duration, percent, size
+from tracelens.model.units import MIB, duration, percent, signed_size, size
 from tracelens.tui.widgets.bars import Ink, flow, muted, plain, wrapped
-from tracelens.tui.widgets.figures import one_unit, replay_error, signed_size
+from tracelens.tui.widgets.figures import one_unit, replay_error
 from tracelens.tui.widgets.plot import Chart, Series
 from tracelens.whatif import Edit, Prediction
 

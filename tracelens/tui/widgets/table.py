@@ -2,37 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
-import polars as pl
 from textual.content import Content
 from textual.message import Message
 
+from tracelens.report.sheets import Rows
 from tracelens.tui.widgets.bars import MUTED, muted, plain, wrapped
 from tracelens.tui.widgets.cursor_list import CursorList
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-Row = dict[str, Any]
 
 GAP, WIDEST_GAP = 2, 6
-MEASURED_ROWS = 64
-
-
-class Rows(Protocol[T_co]):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> T_co: ...
-
-
-@dataclass(frozen=True)
-class FrameRows:
-    frame: pl.DataFrame
-
-    def __len__(self) -> int:
-        return len(self.frame)
-
-    def __getitem__(self, index: int, /) -> Row:
-        return self.frame.row(index, named=True)
+MEASURED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -66,7 +48,7 @@ class Table(CursorList, Generic[T]):
     def show(self, rows: Rows[T], empty: str = "") -> None:
         """`empty` is said when there are no rows."""
         self.rows, self._empty, self._layouts = rows, empty, {}
-        sample = [rows[at] for at in range(0, len(rows), len(rows) // MEASURED_ROWS + 1)]
+        sample = [rows[at] for at in range(len(rows) - 1, -1, -(len(rows) // MEASURED_ROWS + 1))]
         self._wanted = [
             max(column.least, len(self._title(column)), *(_text(column, row).cell_length for row in sample))
             for column in self.columns

@@ -11,6 +11,7 @@ from textual.message import Message
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.model.intervals import Intervals
 from tracelens.model.units import count
+from tracelens.report.pages.advice import placement, schedule
 from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.area_chart import AreaChart, Areas
@@ -19,7 +20,7 @@ from tracelens.tui.widgets.drawing import Drawing
 from tracelens.tui.widgets.forecast import Forecast, dialled, outcome_lines, sweep_chart
 from tracelens.tui.widgets.plot import Plot
 from tracelens.tui.widgets.responsive import titled
-from tracelens.tui.widgets.schedule_table import bucket_lines, schedule_table
+from tracelens.tui.widgets.sheet_table import SheetTable
 from tracelens.tui.widgets.step_areas import measured_layers, step_inks, step_layers, step_name
 from tracelens.whatif import Edit, Inapplicable, Prediction
 
@@ -46,7 +47,10 @@ class WhatIf(Horizontal):
         )
         self._summary = Drawing(self._lines, id="forecast")
         self._steps = AreaChart(id="two-steps")
-        self._schedule, self._bucket = schedule_table(), Drawing(id="scheduled-bucket")
+        self._schedule, self._bucket = (
+            SheetTable(schedule(), id="schedule-buckets", classes=""),
+            Drawing(id="scheduled-bucket"),
+        )
         self._chosen_page: bool | None = None  # whether the user has asked for the schedule, or for the plot
         self._plot = Plot(id="sweep", classes="panel")
 
@@ -78,7 +82,7 @@ class WhatIf(Horizontal):
 
     def _describe_bucket(self) -> None:
         bucket = self._schedule.selected
-        self._bucket.show(partial(bucket_lines, bucket) if bucket else lambda _: [])
+        self._bucket.show(partial(wrapped, muted(placement(bucket))) if bucket else lambda _: [])
 
     def on_cursor_list_highlighted(self, message: Message) -> None:
         message.stop()

@@ -1,0 +1,115 @@
+"""The parts that a page is made of. They hold plain text, and each output escapes it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from tracelens.report.palette import Mark
+from tracelens.report.sheets import Sheet
+
+
+class Heading(NamedTuple):
+    title: str
+    facts: str = ""
+
+
+class Lead(NamedTuple):
+    """The answer, which comes first."""
+
+    headline: str
+    details: Sequence[str] = ()
+
+
+class Paragraph(NamedTuple):
+    text: str
+    tone: Literal["", "aside", "better", "worse"] = ""
+
+
+class Warnings(NamedTuple):
+    """A command prints these to stderr, so the terminal's page leaves them out."""
+
+    texts: Sequence[str]
+
+
+class Facts(NamedTuple):
+    rows: Sequence[tuple[str, str]]
+
+
+class Code(NamedTuple):
+    source: str
+
+
+class Part(NamedTuple):
+    mark: Mark
+    amount: str
+    share: float
+
+
+class Partition(NamedTuple):
+    """A whole and its parts, as one bar."""
+
+    parts: Sequence[Part]
+    width: float = 1.0  # beside a longer whole
+
+
+class Entry(NamedTuple):
+    """A recommendation."""
+
+    title: str
+    gain: str
+    remarks: Sequence[str]
+    evidence: Sequence[str]
+    caveats: Sequence[str]
+    snippet: str
+
+
+class Waterfall(NamedTuple):
+    """A sheet whose lines each go from one level to another, from 0 to 1."""
+
+    sheet: Sheet[Any]
+    spans: Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """HTML passes `subject()` to the macro of that name in pictures.html. The other outputs draw `otherwise`."""
+
+    macro: str
+    subject: Callable[[], object]
+    otherwise: "Block | None" = None
+
+
+class Appendix(NamedTuple):
+    """A long table. HTML folds it away, and the other outputs leave it out."""
+
+    sheet: Sheet[Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str  # the terminal shows only those of its sheets
+    blocks: "Page"
+    folded: bool = False  # in Markdown, where a comment should be short
+
+
+Block = (
+    Heading | Lead | Paragraph | Warnings | Facts | Code | Partition | Entry | Waterfall | Picture | Appendix | Section
+    | Sheet[Any]
+)  # fmt: skip
+Page = list[Block]
+
+
+def page(*blocks: Block | None) -> Page:
+    """Without what has nothing to say."""
+    return [block for block in blocks if block is not None and _has_content(block)]
+
+
+def section(anchor: str, title: str, blocks: Iterable[Block | None], folded: bool = False) -> Section:
+    return Section(anchor, title, page(*blocks), folded)
+
+
+def _has_content(block: Block) -> bool:
+    if isinstance(block, Section):
+        return bool(block.blocks)
+    return bool(block[0] if isinstance(block, tuple) else block)

@@ -1,0 +1,89 @@
+"""Why time is lost in a typical step, largest cause first."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from tracelens.advice import wording
+from tracelens.advice.diagnosis import Diagnosis, Place
+from tracelens.model.terms import Cause, IdleCause
+from tracelens.model.units import duration, percent, ranks
+from tracelens.report import palette
+from tracelens.report.sheets import Column, Sheet
+
+MINOR = 0.01  # of the step; such causes share a row
+
+
+class Loss(NamedTuple):
+    mark: palette.Mark
+    label: str
+    time: float
+    meaning: str
+    culprit: str
+    place: Callable[[], Place | None]
+
+
+def losses(diagnosis: Diagnosis) -> tuple[list[Loss], list[Loss]]:
+    """Of exposed communication, and of idle time."""
+    analysis = diagnosis.analysis
+    if not analysis.times.span:
+        return [], []
+    return (
+        _losses(diagnosis, palette.EXPOSED, analysis.causes, wording.CAUSES, diagnosis.longest_stretch),
+        _losses(diagnosis, palette.IDLE, analysis.idle_causes, wording.IDLE_CAUSES, diagnosis.longest_idle),
+    )
+
+
+def sheets(diagnosis: Diagnosis) -> list[Sheet[Loss]]:
+    exposed, idle = losses(diagnosis)
+    span, longest = diagnosis.analysis.times.span, max([1, *(loss.time for loss in exposed + idle)])
+    columns: list[Column[Loss]] = [
+        Column("cause", lambda loss: loss.label, "text"),
+        Column("a step", lambda loss: duration(loss.time)),
+        Column("share", lambda loss: percent(loss.time / span)),
+        Column("meaning", lambda loss: loss.culprit or loss.meaning, "remark"),
+    ]
+    return [
+        Sheet(title, columns, rows, bar=lambda loss: [(loss.mark, loss.time / longest)])
+        for title, rows in (("Why communication is exposed", exposed), ("Why the device is idle", idle))
+    ]
+
+
+def _losses(
+    diagnosis: Diagnosis,
+    mark: palette.Mark,
+    times: Mapping[Any, float],
+    meanings: Mapping[Any, str],
+    longest: Callable[..., Place | None],
+) -> list[Loss]:
+    minor = [cause for cause in list(times)[1:] if times[cause] < MINOR * diagnosis.analysis.times.span]
+    minor = minor if len(minor) > 1 else []
+    listed = [
+        Loss(mark, wording.label(cause), time, meanings[cause], _culprit(diagnosis, cause), partial(longest, cause))
+        for cause, time in times.items()
+        if cause not in minor
+    ]
+    if minor:
+        sync = _culprit(diagnosis, IdleCause.HOST_SYNC) if IdleCause.HOST_SYNC in minor else ""
+        meaning = "; ".join(filter(None, (", ".join(map(wording.label, minor)), sync)))
+        rest = sum(times[cause] for cause in minor)
+        listed.append(Loss(mark, f"other {mark.name}", rest, meaning, "", partial(longest, *minor)))
+    return listed
+
+
+def _culprit(diagnosis: Diagnosis, cause: Cause | IdleCause) -> str:
+    if cause is IdleCause.HOST_SYNC and len(syncs := diagnosis.analysis.host_syncs):
+        return f"{syncs['op'][0] or syncs['call'][0]} waits for the device"
+    return _late_ranks(diagnosis) if cause is Cause.LATE_PEER else ""
+
+
+def _late_ranks(diagnosis: Diagnosis) -> str:
+    analysis, stragglers = diagnosis.analysis, diagnosis.stragglers
+    if analysis.stages and sum(late.peer_wait for late in stragglers) < analysis.causes[Cause.LATE_PEER] / 2:
+        return "mostly pipeline stages that wait for one another"
+    if not stragglers:
+        return ""
+    worst, *others = stragglers
+    doing = f": {worst.doing}" if worst.doing else ""
+    also = f"; also {ranks(sorted(late.rank for late in others))}" if others else ""
+    return f"rank {worst.rank} is {duration(worst.lag)} late{doing}{also}"
