@@ -21,6 +21,8 @@ def open_run(
     bandwidth: float | None = None,
     latency: float | None = None,
     memory_budget: int | None = None,
+    peak_tflops: float | None = None,
+    tokens_per_step: int | None = None,
 ) -> Diagnosis:
     """`latency` is in µs."""
     run = load(
@@ -33,4 +35,4 @@ def open_run(
         progress=progress,
         cancel=cancel,
     )
-    return Diagnosis(Analysis(run, bandwidth, latency and latency * 1000), memory_budget)
+    return Diagnosis(Analysis(run, bandwidth, latency and latency * 1000, peak_tflops, tokens_per_step), memory_budget)

@@ -54,6 +54,11 @@ class Recommendation:
         return cls(gain=gain, gain_range=(0, gain), basis="upper bound", **fields)
 
     @property
+    def total_gain(self) -> float:
+        """With that of the schedule that it follows."""
+        return self.prediction.gain if self.prediction and self.follows_schedule else self.gain
+
+    @property
     def occasional(self) -> bool:
         return self.occurrence is not None
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tracelens.analysis import buckets, causes, costmodel, memory, mesh
+from tracelens.analysis import buckets, causes, costmodel, memory, mesh, usage
 from tracelens.analysis.calibration import calibration_samples
 from tracelens.analysis.exposure import TIMES, Occupancy, Times
+from tracelens.analysis.hardware_use import HardwareUse, measure_use
 from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
 from tracelens.analysis.late_start import find_late_start
@@ -23,6 +24,7 @@ from tracelens.model.intervals import Intervals, ints
 from tracelens.model.notes import Note
 from tracelens.model.run import KIND, Run
 from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Phase, Purpose, Role
+from tracelens.timeline.tensors import whole
 
 SAMPLED_RANKS = 16  # for figures that do not differ between ranks
 UNEXPLAINED = 0.15  # of the step
@@ -36,6 +38,8 @@ class Analysis:
     run: Run
     bandwidth: float | None = None  # bus GB/s, in place of the fitted one
     latency: float | None = None  # ns, in place of the fitted one
+    peak_tflops: float | None = None  # of one device, in place of the table's
+    tokens_per_step: int | None = None  # of the whole job, in place of what was captured
 
     @cached_property
     def occupancy(self) -> dict[int, Occupancy]:
@@ -286,6 +290,19 @@ class Analysis:
     def slowdown(self) -> Slowdown | None:
         ranks = list(self.run.ranks)[:: max(len(self.run.ranks) // SAMPLED_RANKS, 1)]
         return measure_slowdown([(self.run.ranks[rank], self.occupancy[rank]) for rank in ranks])
+
+    @cached_property
+    def usage(self) -> pl.DataFrame:
+        return usage.usage_table(self.run, self.typical, self.peak_tflops)
+
+    @cached_property
+    def exposed_by_module(self) -> pl.DataFrame:
+        return usage.exposed_by_module(self.run, self.collectives, self.typical)
+
+    @cached_property
+    def hardware_use(self) -> HardwareUse:
+        tokens = self.tokens_per_step or whole(self.run.first.info.header.captured.get("tokens_per_step"))
+        return measure_use(self.usage, self.times.span, tokens)
 
     @cached_property
     def memory_peaks(self) -> list[memory.MemoryPeak]:

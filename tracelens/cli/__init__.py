@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tracelens.cli import cache
+from tracelens.cli.breakdown import breakdown
 from tracelens.cli.buckets import buckets
 from tracelens.cli.compare import compare
 from tracelens.cli.crosscheck import crosscheck
@@ -32,6 +33,7 @@ app.command()(demo)
 app.command(context_settings=PASSES_ARGUMENTS_ON)(run)
 app.command(context_settings=PASSES_ARGUMENTS_ON)(tune)
 app.command()(summary)
+app.command()(breakdown)
 app.command()(buckets)
 app.command()(recommend)
 app.command()(predict)

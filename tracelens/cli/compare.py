@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from tracelens.cli.common import Json, print_json, print_page, warn
-from tracelens.cli.loading import Loading, reads_traces
+from tracelens.cli.loading import HARDWARE, Loading, reads_traces
 
 CheckedPlan = Annotated[
     Path | None, Option("--plan", metavar="FILE", help="Say whether B follows this plan, and how its prediction fared.")
@@ -24,7 +24,7 @@ def _percent(text: str) -> float:
     return value
 
 
-@reads_traces()
+@reads_traces(*HARDWARE)
 def compare(
     a: Annotated[str, Argument(metavar="A", help="The run before: a file, folder, archive or quoted glob.")],
     b: Annotated[str, Argument(metavar="B", help="The run after.")],

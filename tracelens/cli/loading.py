@@ -33,6 +33,10 @@ def parse_size(text: str) -> int:
 Paths = Annotated[
     list[str], Argument(metavar="PATH...", help="Files, folders, globs or archives of one run.", show_default=False)
 ]
+TokensPerStep = Annotated[
+    int | None,
+    Option(min=1, max=2**40, metavar="N", help="The tokens of the whole job in one step, for tokens a second."),
+]
 MemoryBudget = Annotated[
     int | None,
     Option(
@@ -54,6 +58,10 @@ class Loading:
     latency: Annotated[
         float | None, Option(metavar="US", callback=positive, help="Latency in µs, in place of the fit.")
     ] = None
+    peak_tflops: Annotated[
+        float | None, Option(metavar="N", callback=positive, help="One device's peak TFLOP/s, in place of the table's.")
+    ] = None
+    tokens_per_step: TokensPerStep = None
     flavour: Annotated[
         str | None,
         Option(metavar="NAME", help="How the run is sharded: simplefsdp, fsdp2, fsdp2-compiled, fsdp1, ddp or other."),
@@ -82,15 +90,16 @@ class Loading:
 
 
 LINK = ("bandwidth", "latency")
-LINK_AND_MEMORY = (*LINK, "memory_budget")
+HARDWARE = ("peak_tflops", "tokens_per_step")
+ALL_EXTRAS = (*LINK, *HARDWARE, "memory_budget")
 
 
 def reads_traces(*extras: str) -> Callable[[Command], Command]:
-    """Put the loading options in place of a command's `loading` parameter. Of LINK_AND_MEMORY it gets `extras`."""
+    """Put the loading options in place of a command's `loading` parameter. Of ALL_EXTRAS it gets `extras`."""
     options = [
         option.replace(kind=option.KEYWORD_ONLY)
         for option in inspect.signature(Loading).parameters.values()
-        if option.name in extras or option.name not in LINK_AND_MEMORY
+        if option.name in extras or option.name not in ALL_EXTRAS
     ]
 
     def with_options(command: Command) -> Command:

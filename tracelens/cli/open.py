@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from tracelens.cli.common import print_page, warn
-from tracelens.cli.loading import LINK_AND_MEMORY, Loading, reads_traces
+from tracelens.cli.loading import ALL_EXTRAS, Loading, reads_traces
 
 if TYPE_CHECKING:
     from tracelens.advice.diagnosis import Diagnosis
 
 
-@reads_traces(*LINK_AND_MEMORY)
+@reads_traces(*ALL_EXTRAS)
 def open_(
     paths: Annotated[
         list[str] | None,

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_page, warn
-from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, positive, reads_traces
+from tracelens.cli.loading import ALL_EXTRAS, Loading, Paths, positive, reads_traces
 from tracelens.cli.recommend import save_plan
 from tracelens.model.errors import TracelensError
 
 
-@reads_traces(*LINK_AND_MEMORY)
+@reads_traces(*ALL_EXTRAS)
 def predict(
     paths: Paths,
     bucket_mb: Annotated[

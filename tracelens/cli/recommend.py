@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tracelens.cli.common import Json, print_json, print_page, warn
-from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
+from tracelens.cli.loading import ALL_EXTRAS, Loading, Paths, reads_traces
 from tracelens.model.errors import TracelensError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tracelens.whatif import Prediction
 
 
-@reads_traces(*LINK_AND_MEMORY)
+@reads_traces(*ALL_EXTRAS)
 def recommend(
     paths: Paths,
     plan: Annotated[Path | None, Option(metavar="FILE", help="Write the recommended schedule as a plan.")] = None,

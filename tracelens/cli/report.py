@@ -8,10 +8,10 @@ from typer import Option
 
 from tracelens.cli.common import warn
 from tracelens.cli.compare import CheckedPlan
-from tracelens.cli.loading import LINK_AND_MEMORY, Loading, Paths, reads_traces
+from tracelens.cli.loading import ALL_EXTRAS, Loading, Paths, reads_traces
 
 
-@reads_traces(*LINK_AND_MEMORY)
+@reads_traces(*ALL_EXTRAS)
 def report(
     paths: Paths,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .html, .md, .json or .csv.")],

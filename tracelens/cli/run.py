@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
+from tracelens.cli.loading import TokensPerStep
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import printable
 
@@ -49,6 +50,7 @@ def run(
     steps: Annotated[int, Option(min=1, metavar="N", help="Record this many steps.")] = 5,
     memory: Annotated[bool, Option("--memory", help="Record the allocator's events too.")] = False,
     ranks: Annotated[str | None, Option(metavar="LIST", help="Record only these ranks, such as 0,8-15.")] = None,
+    tokens_per_step: TokensPerStep = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace traces that the folder holds.")] = False,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Time each process group over a range of sizes, and store that too.")
@@ -78,6 +80,7 @@ def run(
         skip=skip,
         steps=steps,
         memory=memory,
+        tokens_per_step=tokens_per_step,
         stop=stop,
         calibrate=calibrate,
     )

@@ -8,11 +8,12 @@ import polars as pl
 
 from tracelens.advice import wording
 from tracelens.analysis import Analysis
+from tracelens.analysis.hardware_use import NEARLY_ALL, HardwareUse
 from tracelens.compare.schedule import collectives_per_step, parameter_buckets
 from tracelens.model import units
 from tracelens.model.terms import Role
 
-Unit = Literal["time", "bytes", "count", "bandwidth", "share"]
+Unit = Literal["time", "bytes", "count", "bandwidth", "share", "tflops"]
 Tone = Literal["better", "worse", "same"]
 Key = TypeVar("Key", bound=str)
 
@@ -29,6 +30,7 @@ _FORMATS: dict[Unit, Callable[[float], str]] = {
     "count": lambda number: f"{number:,.1f}".removesuffix(".0"),
     "bandwidth": units.bandwidth,
     "share": units.percent,
+    "tflops": units.tflops,
 }
 
 
@@ -85,7 +87,9 @@ class Row:
 
 
 def beyond(rows: tuple[Row, ...], noise: float) -> tuple[Row, ...]:
-    """A time that moved by no more than `noise` is neither better nor worse."""
+    """A time that moved by no more than `noise` is neither better nor worse. Nor is a rate, if the step is such."""
+    unclear = abs(rows[0].change or 0) <= noise and rows[0].key == "step" if rows else False
+    rows = tuple(replace(row, good=None) if unclear and row.group == "Hardware" else row for row in rows)
     return tuple(
         replace(row, good=None) if row.unit == "time" and abs(row.change or 0) <= noise else row for row in rows
     )
@@ -95,6 +99,7 @@ def figure_rows(a: Analysis, b: Analysis) -> tuple[Row, ...]:
     return (
         Row("Time", "step", "step time", "time", a.times.span, b.times.span),
         *_times(a, b),
+        *_hardware(a.hardware_use, b.hardware_use),
         *_causes("Exposed because", "cause", a.causes, b.causes),
         *_causes("Idle because", "idle", a.idle_causes, b.idle_causes),
         *_buckets(a, b),
@@ -113,6 +118,19 @@ def _times(a: Analysis, b: Analysis) -> Iterator[Row]:
         yield Row("Time", key, label, "time", getattr(a.times, key), getattr(b.times, key))
     yield Row("Time", "comm", "all communication", "time", a.times.comm, b.times.comm, None, "hidden and exposed")
     yield Row("Time", "packing", "packing", "time", a.times.packing, b.times.packing, note="part of compute")
+
+
+def _hardware(a: HardwareUse, b: HardwareUse) -> Iterator[Row]:
+    """Where the runs count different shares of their products, a change in these says nothing."""
+    alike = abs(a.counted_product_share - b.counted_product_share) <= 1 - NEARLY_ALL
+    note = "at least: some products are not counted" * (a.is_lower_bound or b.is_lower_bound)
+    if alike and a.mfu and b.mfu:
+        yield Row("Hardware", "mfu", "MFU", "share", a.mfu, b.mfu, "higher", note)
+    if alike and a.tflops and b.tflops:
+        yield Row("Hardware", "tflops", "achieved", "tflops", a.tflops, b.tflops, "higher", note)
+    if a.tokens_per_second and b.tokens_per_second:
+        rates = round(a.tokens_per_second), round(b.tokens_per_second)
+        yield Row("Hardware", "tokens_per_second", "tokens a second", "count", *rates, "higher")
 
 
 def _causes(group: str, prefix: str, a: Mapping[Key, float], b: Mapping[Key, float]) -> Iterator[Row]:

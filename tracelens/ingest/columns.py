@@ -14,7 +14,7 @@ from tracelens.ingest import fields
 from tracelens.ingest.fields import ABSENT, NO_ARGS, NO_TIME, Args, Event, Integers
 from tracelens.ingest.merged import Processes
 from tracelens.ingest.scanner import Batch
-from tracelens.model.events import EVENT_SCHEMA, MEMORY_EVENT_SCHEMA, NAMES_WITH_ARGS, NO_ID, Category
+from tracelens.model.events import ATTENTION_OPS, EVENT_SCHEMA, MEMORY_EVENT_SCHEMA, NAMES_WITH_ARGS, NO_ID, Category
 
 
 class _Other(IntEnum):
@@ -46,7 +46,7 @@ _ANY_DEVICE = re.compile(r"(?i)kernel|device|(\b|_)([ghntx]pu|mlu|mtia)")
 _PHASES = {"i": _Other.INSTANT, "I": _Other.INSTANT, "M": _Other.METADATA, "B": _Other.UNKNOWN}
 _GC = "Python GC"
 _MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
-_MATMUL = re.compile(r"(mm|matmul)$")
+_MATMUL = re.compile(f"(mm|matmul)$|^{ATTENTION_OPS}")
 _HAS_ARGS, _IS_MATMUL, _IS_GC = 1, 2, 4
 _LONGEST_NS = 10**17
 _SECOND = 10**9
@@ -183,6 +183,7 @@ class Columns:
             correlation=fields.integers([arg.correlation for arg in args]),
             external=fields.integers([arg.external for arg in args]),
             shape=shape,
+            tracks_gradients=np.frombuffer(bytes([arg.forward_thread == 0 for arg in args]), bool),
             args=self._args_ids(args, category, traits),
         )
 
@@ -214,7 +215,7 @@ class Columns:
         self.names.append(written)
         self._name_traits.append(
             _HAS_ARGS * bool(NAMES_WITH_ARGS.match(written))
-            | _IS_MATMUL * bool(_MATMUL.search(written[-6:]))
+            | _IS_MATMUL * bool(_MATMUL.search(written[-100:]))
             | _IS_GC * (written == _GC)
         )
         return len(self.names) - 1

@@ -36,6 +36,7 @@ _KeptArgs: Any = msgspec.defstruct(
 class Args(_KeptArgs, gc=False):  # type: ignore[misc,call-arg]
     correlation: Any = NO_ID
     external: Any = field(default=NO_ID, name="External id")
+    forward_thread: Any = field(default=None, name="Fwd thread id")  # 0 on a forward op that autograd tracks
     grid: Raw = ABSENT
     old_input_dims: Raw = field(default=ABSENT, name="Input dims")
     reserved: Any = field(default=None, name="Total Reserved")

@@ -37,7 +37,8 @@ EVENT_SCHEMA = pl.Schema(
         "end": pl.Int64(),
         "correlation": pl.Int64(),  # NO_ID when absent
         "external": pl.Int64(),  # an op's id, which the runtime calls that it makes repeat; NO_ID when absent
-        "shape": pl.UInt64(),  # hash of a kernel's grid or a matmul op's input dims, else 0
+        "shape": pl.UInt64(),  # hash of a kernel's grid or the input dims of a product or an attention op, else 0
+        "tracks_gradients": pl.Boolean(),  # a forward op that ran with gradients on
         "args": pl.String(),  # a JSON object of KEPT_ARGS; null on all but a few events
     }
 )
@@ -57,10 +58,14 @@ MEMORY_EVENT_SCHEMA = pl.Schema(
 
 # Their first input is what an optimizer steps, or its gradient.
 PARAMETER_OPS = r"aten::(addcdiv_|_foreach_(addcdiv_|add_|lerp_|norm)|_fused_(adam|adamw|sgd|adagrad)_)$"
+PRODUCT_OPS = r"aten::(b?mm|addmm_?|_addmm_activation|baddbmm_?|_int_mm|_scaled_mm(_v2)?|(_scaled)?_grouped_mm)$"
+ATTENTION_OPS = (
+    r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?(_backward)?$"
+)
 # `args` is kept on host events with these names, on SYNC events, and on any event that has a "Collective name".
 NAMES_WITH_ARGS = re.compile(
     r"record_param_comms$|_?c10d\w*::|(\w{1,3}ccl|cncl|gloo|ucc|mpi):|symm_mem::|bucketing::|fsdp::|CompiledFunction$"
-    rf"|{PARAMETER_OPS}"
+    rf"|{PARAMETER_OPS}|{PRODUCT_OPS}|{ATTENTION_OPS}"
 )
 KEPT_ARGS = (
     "Input Dims", "Input type", "Concrete Inputs", "Collective name", "dtype", "In msg nelems", "Out msg nelems",

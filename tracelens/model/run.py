@@ -26,6 +26,12 @@ WORK_SCHEMA = pl.Schema(
         "end": pl.Int64(),
         "launch": pl.Int64(),  # when the host launched it; null if the trace does not say
         "op": pl.Categorical(),  # the host op that launched it
+        "op_call": pl.Int64(),  # equal for the kernels of one call of that op
+        "module": pl.Categorical(),  # the wrapped module or the block that was running, if known
+        "is_attention": pl.Boolean(),  # null unless a matrix product or an attention op launched it
+        "flops": pl.Float64(),  # of that op, on its longest kernel, and 0 on its others; null if unknown
+        "dtype": pl.Categorical(),  # of that op's inputs
+        "recomputed": pl.Boolean(),  # forward work that backward does again
         "shape": pl.UInt64(),  # equal for the same kernel on the same sizes; 0 if unknown
         "step": pl.Int64(),  # the step that launched it; null if none did
         "phase": PHASE,

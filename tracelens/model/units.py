@@ -88,3 +88,14 @@ def error(share: float | None) -> str:
 
 def signed_size(count: int) -> str:
     return f"{'+' if count >= 0 else '-'}{size(abs(count))}"
+
+
+def flops(count: float) -> str:
+    unit, scale = next((pair for pair in (("P", 1e15), ("T", 1e12), ("G", 1e9)) if count >= pair[1]), ("M", 1e6))
+    return f"{_three_digits(count / scale)} {unit}FLOP"
+
+
+def tflops(rate: float | None) -> str:
+    if rate is None:
+        return UNKNOWN
+    return f"{_three_digits(rate)} TFLOP/s" if rate >= 0.9995 else f"{_three_digits(rate * 1e3)} GFLOP/s"

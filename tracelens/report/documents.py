@@ -15,6 +15,7 @@ from tracelens.analysis.costmodel import Fit
 from tracelens.analysis.exposure import TIMES
 from tracelens.analysis.memory import MemoryPeak
 from tracelens.model.units import microseconds
+from tracelens.report.breakdown_document import rates
 from tracelens.whatif import Edit, Prediction
 from tracelens.whatif.description import BucketDescription
 
@@ -60,16 +61,16 @@ def summary_document(diagnosis: Diagnosis) -> Document:
         ],
         "stragglers": [
             {
-                "rank": own.rank,
-                **_times(asdict(own), ("peer_wait", "cost", "lag")),
-                "cost_basis": "replay" if own.cost_is_replayed else "lag",
-                "rotating": own.rotating,
-                "occasional": own.occasional,
-                "together": own.together,
-                "steps": own.steps,
-                "doing": own.doing,
+                "rank": late.rank,
+                **_times(asdict(late), ("peer_wait", "cost", "lag")),
+                "cost_basis": "replay" if late.cost_is_replayed else "lag",
+                "rotating": late.rotating,
+                "occasional": late.occasional,
+                "together": late.together,
+                "steps": late.steps,
+                "doing": late.doing,
             }
-            for own in diagnosis.stragglers
+            for late in diagnosis.stragglers
         ],
         "traffic": [
             {
@@ -209,6 +210,10 @@ def prediction_document(diagnosis: Diagnosis, prediction: Prediction) -> Documen
         "declined": prediction.declined,
         "unexplained_delay_share": prediction.unexplained,
         "exact": prediction.exact,
+        **{
+            f"predicted_{name}": None if prediction.declined else rate
+            for name, rate in rates(diagnosis.analysis.hardware_use.shortened_by(prediction.gain)).items()
+        },
         "schedule": [_bucket_description(bucket) for bucket in prediction.buckets],
         "caveats": prediction.caveats,
         "snippet": "" if prediction.declined else diagnosis.snippet(prediction.edit),
@@ -227,7 +232,11 @@ def recommendations_document(diagnosis: Diagnosis) -> Document:
         "measured_step_us": microseconds(unchanged.measured),
         "replay_error": unchanged.replay_error,
         "unexplained_delay_share": unchanged.unexplained,
-        "recommendations": [_recommendation(own) for own in diagnosis.recommendations],
+        "recommendations": [
+            _recommendation(change) | rates(diagnosis.analysis.hardware_use.shortened_by(change.total_gain))
+            for change in diagnosis.recommendations
+        ],
+        **rates(diagnosis.analysis.hardware_use),
         "tuned": diagnosis.tuned,
         "schedule_note": diagnosis.schedule_note,
         "auto_wrap_step_us": microseconds(search.auto_wrap.predicted) if search.auto_wrap else None,
@@ -237,35 +246,35 @@ def recommendations_document(diagnosis: Diagnosis) -> Document:
     }
 
 
-def _recommendation(own: Recommendation) -> Document:
+def _recommendation(change: Recommendation) -> Document:
     document: Document = {
-        "kind": own.kind,
-        "title": own.title,
-        "gain_us": microseconds(own.gain),
-        "gain_range_us": _pair(own.gain_range),
-        "basis": own.basis,
-        "follows_schedule": own.follows_schedule,
-        "occasional": own.occasional,
-        "occurrence": own.occurrence
-        and {"steps": own.occurrence.steps, "duration_us": microseconds(own.occurrence.duration)},
-        "evidence": own.evidence,
-        "caveats": own.caveats,
-        "snippet": own.snippet,
-        "extra_memory_bytes": own.extra_memory,
-        "predicted_peak_bytes": own.predicted_peak,
-        "fits": own.fits,
-        "exact": bool(own.prediction and own.prediction.exact),
+        "kind": change.kind,
+        "title": change.title,
+        "gain_us": microseconds(change.gain),
+        "gain_range_us": _pair(change.gain_range),
+        "basis": change.basis,
+        "follows_schedule": change.follows_schedule,
+        "occasional": change.occasional,
+        "occurrence": change.occurrence
+        and {"steps": change.occurrence.steps, "duration_us": microseconds(change.occurrence.duration)},
+        "evidence": change.evidence,
+        "caveats": change.caveats,
+        "snippet": change.snippet,
+        "extra_memory_bytes": change.extra_memory,
+        "predicted_peak_bytes": change.predicted_peak,
+        "fits": change.fits,
+        "exact": bool(change.prediction and change.prediction.exact),
     }
-    if own.alternative:
-        portable, snippet = own.alternative
+    if change.alternative:
+        portable, snippet = change.alternative
         figures = {"ratio": portable.ratio, "ratio_range": portable.ratio_range, "snippet": snippet}
         document["alternative"] = _settings(portable.edit) | figures
-    if own.rank is not None:
-        document["rank"] = own.rank
-    if own.prediction and own.basis == "predicted":
-        document |= _settings(own.prediction.edit) | {
-            "ratio": own.prediction.ratio,
-            "ratio_range": own.prediction.ratio_range,
-            "collectives_per_step": own.prediction.collectives,
+    if change.rank is not None:
+        document["rank"] = change.rank
+    if change.prediction and change.basis == "predicted":
+        document |= _settings(change.prediction.edit) | {
+            "ratio": change.prediction.ratio,
+            "ratio_range": change.prediction.ratio_range,
+            "collectives_per_step": change.prediction.collectives,
         }
     return document

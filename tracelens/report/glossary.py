@@ -17,6 +17,9 @@ DEFINITIONS = {
     "bus bandwidth": "As in nccl-tests, on transfer time, in decimal GB/s.",
     "efficiency": "The share of a bucket's cost that moves data: beta × payload / (transfer + packing).",
     "alpha, beta": "The fixed time of a collective, and its time for each byte.",
+    "recomputed": "Forward work that backward does again. In a compiled graph only products and attention show it.",
+    "achieved": "The FLOPs of matrix products and attention, from their shapes, over their time or the whole step.",
+    "MFU": "The FLOPs that the model needs, without recomputation, as a share of the device's peak over the step.",
     "cost, gain": "Step time that would come back, never a sum of waits. Gains overlap, so they do not add up.",
     "replay error": "How far the simulated, unchanged step is from the measured one.",
 }

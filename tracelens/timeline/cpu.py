@@ -1,6 +1,7 @@
 """Work and collectives of a CPU run, where the training thread is the device."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -32,10 +33,10 @@ def training_thread(trace: Trace) -> int | None:
     return int(spans["tid"].mode().sort()[0]) if len(spans) else None
 
 
-def build(trace: Trace, groups: Groups, thread: int) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The work and the collectives."""
+def build(trace: Trace, groups: Groups, thread: int, apart: Sequence[Nest]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The work and the collectives. The ops in `apart` get pieces of their own, even inside another op."""
     table = _collectives(trace, groups, thread)
-    pieces = _pieces(trace, thread)
+    pieces = _pieces(trace, thread, apart)
     table, waits = _match_waits(trace, table, thread)
     table, blocks = _infer_blocks(trace, table, pieces, thread)
     pieces = _outside(pieces, Intervals.of(blocks))
@@ -54,6 +55,7 @@ def build(trace: Trace, groups: Groups, thread: int) -> tuple[pl.DataFrame, pl.D
         stream=pl.col("stream").fill_null(thread),
         queued="start",
         moment="start",
+        op_call="ordinal",
         packs=pl.col("role") == Role.PACK,
     ), table
 
@@ -104,7 +106,7 @@ def _collectives(trace: Trace, groups: Groups, thread: int) -> pl.DataFrame:
     return with_context(trace, table.with_columns(moment="queued", replayed=False), anchors)
 
 
-def _pieces(trace: Trace, thread: int) -> pl.DataFrame:
+def _pieces(trace: Trace, thread: int, apart: Sequence[Nest]) -> pl.DataFrame:
     """The thread's time, cut into pieces that each belong to one op, wait or compiled graph."""
     ops = _on(thread, trace.of(Category.OP))
     issues, waits = (_on(thread, trace.nest(pattern).outer) for pattern in (ISSUE, names.WAIT_TENSOR))
@@ -114,12 +116,15 @@ def _pieces(trace: Trace, thread: int) -> pl.DataFrame:
     holds_one = np.searchsorted(communicates, ints(ops["end"])) > np.searchsorted(communicates, ints(ops["start"]))
     leaves = Nest(ops.filter(~holds_one & (trace.nest(ISSUE).around(ops) == NONE))).outer
     packs = trace.nest(f"{names.COPY_IN}|{names.COPY_OUT}|{names.WAIT_TENSOR}").around(leaves) != NONE
+    computing = leaves.filter(~packs)
+    inner = ops.filter(pl.col("ordinal").is_in(pl.concat(spans.spans["ordinal"] for spans in apart).implode()))
+    computing = pl.concat([computing, inner.filter(Nest(computing).around(inner) != NONE)])
     kinds = (
         (_on(thread, trace.host(COMPILED)), Role.COMPUTE, "generated code in a compiled graph"),
         (waits, Role.COMM, "the thread waits for a collective"),
         (issues, Role.PACK, "issues a collective"),
         (leaves.filter(packs), Role.PACK, "packs or unpacks a bucket"),
-        (leaves.filter(~packs), Role.COMPUTE, "an op on the training thread"),
+        (computing.unique("ordinal", maintain_order=True), Role.COMPUTE, "an op on the training thread"),
     )
     nest = Nest(
         pl.concat(spans.with_columns(role=pl.lit(role, ROLE), reason=_label(reason)) for spans, role, reason in kinds)

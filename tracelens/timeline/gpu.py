@@ -46,7 +46,10 @@ def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
     # One grid serves matrix products of any depth, which only the op's sizes tell apart.
     shape = work["shape"] ^ trace.ops.column("shape", callers).fill_null(0)
     return _classify(trace, work, anchors, callers, comm_patterns).with_columns(
-        name=trace.labels(work["name_id"]), op=trace.labels(ops), shape=shape
+        name=trace.labels(work["name_id"]),
+        op=trace.labels(ops),
+        op_call=pl.Series(callers).replace(NONE, None),
+        shape=shape,
     )
 
 

@@ -27,6 +27,11 @@ COMM_HINT = (
 COPY_KERNEL = r"^(__amd_rocclr_copyBuffer|MEMORY_COPY_)"
 PACK_KERNEL = r"_pre_bucket_"
 MATMUL_KERNEL = r"(?i)gemm|nvjet|cutlass|^Cijk_|_mm_"
+ATTENTION_KERNEL = r"(?i)attention|attn|flash|fmha|sdpa"
+CONVOLUTION_KERNEL = r"(?i)convolution|conv[123]d|fprop|[dw]grad|winograd"
+FUSED_KERNEL = r"^(triton_(poi|for|red|per)_|cpp_fused)"
+POINTWISE_KERNEL = r"(?i)at::native::|^aten::|Backward\d+$|elementwise|reduce|softmax|norm|^Memset"
+TF32_KERNEL = r"(?i)tf32|xf32|tensorop|[_t]s1688gemm|^nvjet"
 PAGEABLE_READ = r"DtoH.*Pageable"
 
 # The host spans around a collective, outermost first.

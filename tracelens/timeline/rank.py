@@ -16,11 +16,14 @@ from tracelens.model.run import COLLECTIVE_SCHEMA, MEMORY_SCHEMA, WORK_SCHEMA, R
 from tracelens.model.terms import Activity, Flavour, Phase
 from tracelens.timeline import cpu, gpu, names
 from tracelens.timeline.activity import find_activity
+from tracelens.timeline.attribution import recomputing_ops, with_attribution
 from tracelens.timeline.flavour import detect_flavour
+from tracelens.timeline.flops import counted_ops
 from tracelens.timeline.gpu_waits import with_waits
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.integrity import integrity_notes, missing_kernels
 from tracelens.timeline.members import graph_parameters, with_members
+from tracelens.timeline.modules import labelled_changes, recorded_changes
 from tracelens.timeline.ownership import with_true_nesting
 from tracelens.timeline.phases import with_phase
 from tracelens.timeline.recorded import graph_templates, read_graphs, with_parameter_names
@@ -37,9 +40,10 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
     groups, notes = Groups(events.header), list(events.notes)
     on_cpu = not (trace.events["category"] <= Category.MEMSET).any()
     graphs, device_id, templates = read_graphs(events.header, notes), None, []
+    products, recomputing = counted_ops(trace), recomputing_ops(trace)
     if on_cpu:
         main_stream = _training_thread(trace, events)
-        work, collectives = cpu.build(trace, groups, main_stream)
+        work, collectives = cpu.build(trace, groups, main_stream, (products, recomputing))
         if work.is_empty():
             raise TracelensError(f"{events.source.label}: holds no kernels and no ops")
         unanswered, lost = ints([]), Intervals.between(0, 0)
@@ -72,6 +76,10 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
     collectives = with_parameter_names(collectives).with_columns(members_inferred=False)
     if parameters:
         collectives = with_members(collectives, parameters)
+    calls = Intervals.of(activity.filter(activity=Activity.COMPILED_REGION))
+    changes = [*labelled_changes(trace), *recorded_changes(graphs, collectives, products, calls, phases)]
+    anchors = work.select("start", "end", tid="stream") if on_cpu else gpu.launch_anchors(work)
+    work = with_attribution(work, anchors, products, recomputing, changes)
 
     device = next((device for device in events.header.devices if device.id == device_id), None)
     device = device or (events.header.devices[0] if events.header.devices and not on_cpu else Device(0, ""))

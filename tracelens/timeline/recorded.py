@@ -13,6 +13,7 @@ from tracelens.model.run import COLLECTIVE_SCHEMA
 from tracelens.model.terms import Kind
 from tracelens.timeline import tensors
 from tracelens.timeline.groups import Groups
+from tracelens.timeline.modules import block_of
 
 _JOINED = ("payload", "members", "parameters", "positions", "graph")
 _TEMPLATE = {name: COLLECTIVE_SCHEMA[name] for name in ("kind", "group", "group_size", "dtype", *_JOINED)}
@@ -110,6 +111,4 @@ def bucket_label(parameters: list[str]) -> str:
     first, last = (name.removesuffix(".weight") for name in (parameters[0], parameters[-1]))
     if first == last:
         return first
-    parts = first.split(".")
-    block = next((".".join(parts[: at + 1]) + "." for at, part in enumerate(parts) if part.isdigit()), "")
-    return f"{first} … {last.removeprefix(block)}"
+    return f"{first} … {last.removeprefix(f'{block_of(first)}.')}"

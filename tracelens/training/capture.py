@@ -53,6 +53,7 @@ def capture(
     ranks: Collection[int] | None = None,
     compile_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    tokens_per_step: int | None = None,
 ) -> Iterator[Capture]:
     """Let `skip` steps pass, record the next `steps`, and write `folder/rank<N>.json.gz`. The loop may run on.
 
@@ -62,7 +63,8 @@ def capture(
                 recording.step()
 
     `model` supplies parameter names and compile options; pass `compile_options` where a function was compiled instead.
-    `memory` adds allocator events. `ranks` limits recording to those global ranks.
+    `memory` adds allocator events. `ranks` limits recording to those global ranks. `tokens_per_step` is that
+    of the whole job, and gives tokens a second.
     """
     if skip < 1 or steps < 1:
         raise TracelensError(f"capture needs skip >= 1, to warm up, and steps >= 1; got skip={skip}, steps={steps}")
@@ -74,7 +76,7 @@ def capture(
         yield Capture(None)
         return
 
-    facts = run_facts(model, compile_options)
+    facts = run_facts(model, compile_options) | ({"tokens_per_step": int(tokens_per_step)} if tokens_per_step else {})
     graphs = GraphWatch(model)
     gc_spans = _GarbageCollectionSpans()
     finished = False

@@ -2,8 +2,10 @@
 
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.advice.recommendation import Recommendation
+from tracelens.analysis import Analysis
 from tracelens.model.units import count, duration, error, signed_size, size
 from tracelens.report.blocks import Code, Entry, Facts, Lead, Page, Paragraph, Warnings, page
+from tracelens.report.pages.hardware import effect
 from tracelens.report.pages.run import heading
 from tracelens.report.sheets import Column, Sheet
 from tracelens.whatif import Prediction
@@ -20,15 +22,22 @@ def recommendations_page(diagnosis: Diagnosis) -> Page:
 
 
 def advice(diagnosis: Diagnosis) -> Page:
-    entries = [entry(number, change) for number, change in enumerate(diagnosis.recommendations, 1)]
+    entries = [entry(diagnosis.analysis, number, change) for number, change in enumerate(diagnosis.recommendations, 1)]
     return page(*entries, Paragraph(closing_words(diagnosis), "aside" if entries else ""))
 
 
-def entry(number: int, change: Recommendation) -> Entry:
+def entry(analysis: Analysis, number: int, change: Recommendation) -> Entry:
     remarks = [change.basis, *["on top of the schedule change"] * change.follows_schedule]
+    if rates := effect_of(analysis, change):
+        remarks.append(rates)
     if change.extra_memory is not None:
         remarks.append(f"memory {memory_cost(change.extra_memory, change.predicted_peak, change.fits)}")
     return Entry(f"{number}. {change.title}", gain(change), remarks, change.evidence, change.caveats, change.snippet)
+
+
+def effect_of(analysis: Analysis, change: Recommendation) -> str:
+    rates = "" if change.occasional else effect(analysis, change.total_gain)
+    return f"at best {rates}" if rates and change.basis == "upper bound" else rates
 
 
 def gain(change: Recommendation) -> str:
@@ -74,6 +83,8 @@ def prediction_page(diagnosis: Diagnosis, prediction: Prediction) -> Page:
             ("collectives", f"{prediction.baseline_collectives:,} → {prediction.collectives or 0:,} a step"),
             ("memory", memory_cost(extra, budget.peak_with(extra), extra <= budget.extra)),
         ]
+        if rates := effect(diagnosis.analysis, prediction.gain):
+            rows.append(("hardware use", rates))
     return page(
         heading(diagnosis.analysis),
         Lead(prediction.edit.title),

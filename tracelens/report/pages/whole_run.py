@@ -3,9 +3,12 @@
 from functools import partial
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.analysis.breakdown import break_down
 from tracelens.report.blocks import Appendix, Facts, Page, Picture, Section, page, section
 from tracelens.report.glossary import DEFINITIONS
 from tracelens.report.pages import advice, buckets, causes, ranks, run
+from tracelens.report.pages.breakdown import breakdown_sheet
+from tracelens.report.pages.hardware import hardware_facts
 from tracelens.report.pictures.buckets import bucket_plot
 from tracelens.report.pictures.memory import memory_plots
 from tracelens.report.pictures.timeline import run_timelines
@@ -27,12 +30,19 @@ def run_report(diagnosis: Diagnosis) -> Page:
         section("advice", "What to change", advice.advice(diagnosis)),
         section("timeline", "A typical step", [timeline]),
         section("causes", "Causes", causes.sheets(diagnosis)),
+        section("breakdown", "Where the device's time goes", _breakdown(diagnosis), folded=True),
         section("buckets", "Buckets", _buckets(diagnosis) if len(analysis.buckets) else (), folded=True),
         section("ranks", "Ranks and steps", _ranks(diagnosis), folded=not diagnosis.stragglers),
         section("memory", "Memory", memory),
         section("health", "Health", [run.health(analysis)], folded=True),
         definitions(),
     )
+
+
+def _breakdown(diagnosis: Diagnosis) -> Page:
+    analysis = diagnosis.analysis
+    levels = dict.fromkeys((break_down(analysis).by, "category", "op"))
+    return page(*(breakdown_sheet(break_down(analysis, by), run.MOST_ROWS) for by in levels), hardware_facts(analysis))
 
 
 def _buckets(diagnosis: Diagnosis) -> Page:

@@ -22,6 +22,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     skip: int = 5  # at least 3: two steps show where a step ends, and one more warms the profiler up
     steps: int = 5
     memory: bool = False
+    tokens_per_step: int | None = None
     ranks: tuple[int, ...] | None = None
     stop: bool = False
     calibrate: bool = False

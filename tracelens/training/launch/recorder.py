@@ -51,7 +51,7 @@ class Recorder:
                 return self._give_up(OTHER_PROFILER)
             assert request.capture is not None
             skip = request.steps_before_recording - steps_done
-            options: dict[str, Any] = {"steps": request.steps, "memory": request.memory, "ranks": request.ranks}
+            options = {name: getattr(request, name) for name in ("steps", "memory", "ranks", "tokens_per_step")}
             self._capture = self._stack.enter_context(
                 capture(request.capture, model(), skip=skip, overwrite=True, **options)
             )

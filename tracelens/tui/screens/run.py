@@ -18,6 +18,7 @@ from tracelens.tui.screens.help import HelpScreen
 from tracelens.tui.timeline.widget import Timeline
 from tracelens.tui.view import ShowCollective, ShowPlace, ShowView, View
 from tracelens.tui.views.advice import AdviceView
+from tracelens.tui.views.breakdown import BreakdownView
 from tracelens.tui.views.buckets import BucketsView
 from tracelens.tui.views.compare import CompareView
 from tracelens.tui.views.memory import MemoryView
@@ -27,7 +28,7 @@ from tracelens.tui.views.timeline import TimelineView
 
 VIEWS: dict[str, type[View]] = {
     view.TITLE: view
-    for view in (OverviewView, TimelineView, BucketsView, RanksView, MemoryView, AdviceView, CompareView)
+    for view in (OverviewView, TimelineView, BucketsView, RanksView, MemoryView, AdviceView, CompareView, BreakdownView)
 }
 
 

@@ -14,7 +14,7 @@ from textual.highlight import highlight
 from tracelens.advice.recommendation import Recommendation
 from tracelens.model.plan import write_plan
 from tracelens.model.units import printable
-from tracelens.report.pages.advice import budget_remark, memory_cost, schedule_remark
+from tracelens.report.pages.advice import budget_remark, effect_of, memory_cost, schedule_remark
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.bars import muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
@@ -109,6 +109,8 @@ class AdviceView(ResponsiveView):
         if (change := self._selected) is None:
             return wrapped(plain(str(self.diagnosis.verdict)), width)
         points = [(muted("· "), plain(text)) for text in change.evidence]
+        if rates := effect_of(self.analysis, change):
+            points.append((muted("· "), plain(f"Hardware use: {rates}.")))
         if change.extra_memory is not None:
             memory = memory_cost(change.extra_memory, change.predicted_peak, change.fits)
             points.append((muted("· "), plain(f"Memory {memory}. ") + muted(self._budget)))

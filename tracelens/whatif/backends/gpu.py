@@ -11,6 +11,7 @@ from tracelens.analysis.idle import FREE
 from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import RankTimeline
 from tracelens.model.terms import Activity, Role
+from tracelens.timeline import names
 from tracelens.whatif.backends.measured import (
     NEVER,
     Backend,
@@ -26,8 +27,6 @@ from tracelens.whatif.backends.measured import (
 from tracelens.whatif.backends.streams import DISPATCH, SLACK, SLOWEST_LAUNCH, ComputeStream, Delays, SideStreams
 from tracelens.whatif.contention import remove_contention
 from tracelens.whatif.step_graph import Point, StepGraph, Sync, Transfer
-
-GENERATED = r"^triton_(poi|for|red|per)_"
 
 
 def _arrivals(_timeline: RankTimeline, rows: pl.DataFrame) -> pl.DataFrame:
@@ -93,7 +92,7 @@ def _read(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFr
         overlapped=analysis.occupancy[timeline.rank].comm.within(starts, stream.ends).astype(np.float64),
         owners=ints(stream.kernels["collective"].fill_null(-1)),
         packs=(stream.kernels["role"] != Role.COMPUTE).to_numpy(),
-        generated=stream.kernels["name"].cast(pl.String).str.contains(GENERATED).fill_null(False).to_numpy(),
+        generated=stream.kernels["name"].cast(pl.String).str.contains(names.FUSED_KERNEL).fill_null(False).to_numpy(),
         allocated=most_allocated(timeline, np.maximum.accumulate(np.r_[window["host_start"], stream.launches])),
         transfers=transfers,
         side_work=side_work,
