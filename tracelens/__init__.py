@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from tracelens.analysis import Analysis
     from tracelens.model.errors import TracelensError
     from tracelens.model.run import Run
+    from tracelens.notebook import Breakdown, Comparison, Diagnosis, Prediction, Recommendation, Recommendations, Verdict, diagnose
     from tracelens.pipeline import load
     from tracelens.training.apply import compile_options
     from tracelens.training.capture import capture
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from tracelens.training.torchtitan import apply_torchtitan
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "Run", "TracelensError", "apply_fsdp2", "apply_torchtitan", "capture", "compile_options", "load"]
+__all__ = ["Analysis", "Breakdown", "Comparison", "Diagnosis", "Prediction", "Recommendation", "Recommendations", "Run", "TracelensError", "Verdict", "apply_fsdp2", "apply_torchtitan", "capture", "compile_options", "diagnose", "load"]
 
 # Imported on first use, so that `import tracelens` loads neither polars nor torch.
 _HOMES = {
@@ -26,6 +27,8 @@ _HOMES = {
     "capture": "training.capture",
     "compile_options": "training.apply",
     "load": "pipeline",
+    **dict.fromkeys(("Breakdown", "Comparison", "Diagnosis", "Prediction", "Recommendation"), "notebook"),
+    **dict.fromkeys(("Recommendations", "Verdict", "diagnose"), "notebook"),
 }
 
 if not TYPE_CHECKING:  # a type checker would accept any name

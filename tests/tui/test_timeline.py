@@ -5,6 +5,7 @@ from textual import events
 
 from fixtures.synthetic import Job, generate
 from tests import trace_text
+from tests.drawn import Drawn
 from tests.tui.driving import opened, press, screen_text, settle
 from tracelens.tui.timeline.widget import Timeline
 from tracelens.tui.view import ShowCollective, ShowPlace
@@ -97,8 +98,23 @@ async def test_x_walks_the_exposed_time_and_search_goes_round(handmade):
             starts.append(picked_us(timeline)[0])
         assert starts == [2100, 2600, 100, 2600]
         await press(pilot, "escape", "/", "*", "enter")
-        assert any("Nothing on rank 0 matches" in note.message for note in pilot.app._notifications)
+        assert any("Nothing on any rank matches" in note.message for note in pilot.app._notifications)
         assert not timeline.query_text
+
+
+async def test_search_goes_on_to_the_ranks_that_have_a_match(tmp_path):
+    for rank, name in enumerate(["gemm", "rare_kernel", "gemm", "rare_kernel"]):
+        Drawn(rank, 4).step(1, 0, 1000).kernel(10, 100, 400).kernel(20, 500, 900, name).save(tmp_path)
+    async with opened(tmp_path) as pilot:
+        timeline = await timeline_of(pilot)
+        await pilot.press("/", *"rare")
+        await press(pilot, "enter")
+        assert lines_with(pilot, "“rare”: 1 on rank 1, more on 1 other rank")
+        visited = []
+        for key in "nnN":
+            await press(pilot, key)
+            visited.append((timeline.pick.rank, timeline.pick.row["name"]))
+        assert visited == [(3, "rare_kernel"), (1, "rare_kernel"), (3, "rare_kernel")]
 
 
 async def test_text_typed_faster_than_the_prompt_opens_lands_in_it(handmade):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import msgspec
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from tracelens.advice.budget import Budget, memory_budget
 from tracelens.analysis import Analysis
 from tracelens.analysis.stragglers import NOTABLE, Straggler, worst_first
-from tracelens.model.plan import Plan, StoredPrediction
+from tracelens.model.plan import Plan, StoredPrediction, write_plan
 from tracelens.model.terms import ROOT_MODULE, Cause, IdleCause
 from tracelens.schemes import Schemes
 from tracelens.schemes.choice import Search, search
@@ -103,6 +104,15 @@ class Findings:
         prediction = prediction or self.predictor.predict(edit)
         plan = self.schemes.for_edit(edit).plan(edit, prediction)
         return msgspec.structs.replace(plan, prediction=_stored(prediction))
+
+    def save_plan(self, prediction: Prediction | None, path: Path) -> str | None:
+        """Write the plan, or return why there is none."""
+        if prediction is None:
+            return "there is no schedule to apply"
+        if not (reason := self.why_no_plan(prediction)):
+            traces = [timeline.info.source.path for timeline in self.analysis.run.ranks.values()]
+            write_plan(self.plan(prediction.edit, prediction), path, traces)
+        return reason
 
     def snippet(self, edit: Edit) -> str:
         """The lines that make the edit happen; empty if no setting does."""

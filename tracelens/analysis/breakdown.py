@@ -55,7 +55,9 @@ class Breakdown:
             at_peak=(pl.col("flops") / pl.col("peak").fill_null(0) / 1000).filter(pl.col("flops") > 0).sum(),
         )
         if self.by == "module" and set(self.within) <= {"module"}:
-            exposed = self.analysis.exposed_by_module.filter(_is("module", name) for name in self.within.values())
+            exposed = self.analysis.exposed_by_module
+            if self.within:
+                exposed = exposed.filter(_is("module", self.within["module"]))
             rows = rows.join(exposed.rename({"module": "name"}), on="name", how="full", coalesce=True)
             return _finished(rows.with_columns(pl.col(_SUMS).fill_null(0)))
         return _finished(rows.with_columns(exposed=pl.lit(None, pl.Float64)))

@@ -50,12 +50,6 @@ def predict(
 
     Example: tracelens predict traces/iteration_20 --bucket-mb 200 --reorder
     """
-    if wrap and bucket_mb:
-        raise TracelensError("--wrap and --bucket-mb both choose the buckets: give one")
-    if prefetch and reorder is False:
-        raise TracelensError("--prefetch reorders, so it cannot go with --no-reorder")
-    if exact and (prefetch or reorder is False):
-        raise TracelensError("--exact searches the order, so it cannot go with --prefetch or --no-reorder")
     if plan and (reduce_last_only or shard_size or on_time or bandwidth_scale != 1):
         raise TracelensError(
             "a plan can hold only --bucket-mb, --wrap, --exact, --reorder, --prefetch, "
@@ -63,13 +57,12 @@ def predict(
         )
     from tracelens.report.documents import prediction_document
     from tracelens.report.pages.advice import prediction_page
-    from tracelens.whatif import Edit
+    from tracelens.whatif.request import requested_edit
 
-    diagnosis = loading.diagnose(paths)
-    edit = Edit(
+    edit = requested_edit(
         bucket_mb=bucket_mb,
         wrap=wrap,
-        search=("places" if bucket_mb or wrap else "members") if exact else None,
+        exact=exact,
         reorder=reorder,
         prefetch=prefetch,
         keep_parameters=keep_parameters,
@@ -77,8 +70,9 @@ def predict(
         shard_size=shard_size,
         bf16_reduce=bf16_reduce,
         bandwidth_scale=bandwidth_scale,
-        on_time=tuple(sorted(set(on_time or ()))),
+        on_time=on_time or (),
     )
+    diagnosis = loading.diagnose(paths)
     prediction = diagnosis.predictor.predict(edit)
     warnings = diagnosis.analysis.warnings + ([f"No prediction: {prediction.declined}."] if prediction.declined else [])
     if plan:

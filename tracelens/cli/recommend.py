@@ -49,14 +49,10 @@ def recommend(
 
 def save_plan(diagnosis: "Diagnosis", prediction: "Prediction | None", path: Path) -> list[str]:
     """Write the plan, or return the warning that says why not."""
-    from tracelens.model.plan import write_plan
     from tracelens.model.units import printable
 
-    reason = diagnosis.why_no_plan(prediction) if prediction else "there is no schedule to apply"
-    if reason or not prediction:
+    if (reason := diagnosis.save_plan(prediction, path)) or not prediction:
         stale = " The file that is there is from before." if path.exists() else ""
         return [f"No plan was written to {path}: {reason}.{stale}"]
-    traces = [timeline.info.source.path for timeline in diagnosis.analysis.run.ranks.values()]
-    write_plan(diagnosis.plan(prediction.edit, prediction), path, traces)
     print(f"Wrote {printable(str(path))}: {prediction.edit.title}.", file=sys.stderr)
     return []

@@ -1,10 +1,10 @@
 """`tracelens summary`."""
 
 from tracelens.cli.common import Json, print_json, print_page, warn
-from tracelens.cli.loading import HARDWARE, LINK, Loading, Paths, reads_traces
+from tracelens.cli.loading import LINK, Loading, Paths, reads_traces
 
 
-@reads_traces(*LINK, *HARDWARE)
+@reads_traces(*LINK)
 def summary(
     paths: Paths,
     json: Json = False,

@@ -6,7 +6,7 @@ from tracelens.compare import Comparison, Row
 from tracelens.model.units import microseconds
 from tracelens.report.documents import Document
 
-_UNITS = {"time": "us", "bytes": "bytes", "count": "count", "bandwidth": "gbps", "share": "share"}
+_UNITS = {"time": "us", "bytes": "bytes", "count": "count", "bandwidth": "gbps", "share": "share", "tflops": "tflops"}
 
 
 def comparison_document(comparison: Comparison) -> Document:

@@ -15,7 +15,7 @@ from tracelens.whatif.packing import as_recorded
 from tracelens.whatif.regions import Region
 from tracelens.whatif.step_graph import Floats, StepGraph
 
-# A replica reduction works in the buffer of its gradient, which the reduction's at_station span covers.
+# A replica reduction works in the buffer of its gradient, which the reduction's span covers.
 HOLDING: tuple[Operation, ...] = ("gather", "reduction")
 
 

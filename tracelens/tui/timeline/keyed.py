@@ -1,6 +1,7 @@
 """The canvas with its keys: zoom, pan, select, unfold and search."""
 
 import threading
+from bisect import bisect_left
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from tracelens.model.units import printable
 from tracelens.pipeline import load_host_spans
 from tracelens.tui.threads import run_then
 from tracelens.tui.timeline.canvas import TimeCanvas
-from tracelens.tui.timeline.lanes import Pick
+from tracelens.tui.timeline.lanes import Pick, ranks_matching
 from tracelens.tui.timeline.rows import GAP
 from tracelens.tui.timeline.window import Window
 
@@ -45,6 +46,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
     def __init__(self, analysis: Analysis, tag: str = "") -> None:
         super().__init__(analysis, tag)
         self._gone = threading.Event()
+        self.ranks_found: set[int] = set()
 
     def on_unmount(self) -> None:
         self._gone.set()
@@ -153,23 +155,46 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
         keys = ["compute", "comm", "why", "activity"][: 4 if rank in self.unfolded else 3]
         keys += dict.fromkeys(row.key for row in self.rows if row.rank == rank and row.key.startswith("thread"))
         found = {key: self.lanes(rank)[key].found(self.query_text)[0] for key in keys}
-        return {key: own for key, own in found.items() if len(own)}
+        return {key: indexes for key, indexes in found.items() if len(indexes)}
 
-    def next_found(self, direction: int) -> None:
-        """In order of time on the cursor's rank, and round again after the last."""
-        lanes, found = self.lanes(self.rank), self.found(self.rank)
-        if not found:
-            return
-        keys = np.repeat(np.arange(len(found)), [len(own) for own in found.values()])
-        indexes = np.concatenate(list(found.values()))
-        starts = np.concatenate([lanes[key].starts[own] for key, own in found.items()])
-        order, names, pick = np.argsort(starts, kind="stable"), list(found), self.pick
-        at = int(np.searchsorted(starts[order], self.window.start)) - (direction < 0)
-        if pick and pick.rank == self.rank and pick.key in found:
-            for same in np.flatnonzero((keys[order] == names.index(pick.key)) & (indexes[order] == pick.index)):
-                at = int(same) + direction
-        chosen = order[at % len(order)]
-        self.go(self.rank, names[keys[chosen]], int(indexes[chosen]))
+    def search(self, text: str) -> bool:
+        """Dim all else, and go to the first match. It returns whether any rank has one."""
+        self.query_text = text
+        self.ranks_found = set()
+        if text:
+            opened = {rank for rank in (*self.unfolded, *self.threaded) if self.found(rank)}
+            self.ranks_found = ranks_matching(self.analysis, text) | opened
+        if not self.next_found(1):
+            self.query_text = ""
+        self.redraw()
+        return bool(self.query_text)
+
+    def next_found(self, direction: int) -> bool:
+        """In order of time on the cursor's rank, then on the next rank that has a match, and round again."""
+        if not self.query_text:
+            return False
+        matches, pick = self._matches_of(self.rank), self.pick
+        at = bisect_left(matches, (self.window.start,)) - (direction < 0)
+        if pick and pick.rank == self.rank and (picked := (pick.start, pick.key, pick.index)) in matches:
+            at = matches.index(picked) + direction
+        if 0 <= at < len(matches):
+            self.go(self.rank, *matches[at][1:])
+            return True
+        others = sorted(self.ranks_found - {self.rank}, key=lambda rank: (rank < self.rank, rank))[::direction]
+        for rank in (*others, self.rank):
+            if matches := self._matches_of(rank):
+                self.go(rank, *matches[min(direction, 0)][1:])
+                return True
+        return False
+
+    def _matches_of(self, rank: int) -> list[tuple[int, str, int]]:
+        """Each one's start, lane and index."""
+        lanes = self.lanes(rank)
+        return sorted(
+            (start, key, index)
+            for key, indexes in self.found(rank).items()
+            for start, index in zip(lanes[key].starts[indexes].tolist(), indexes.tolist(), strict=True)
+        )
 
     def enter_lane(self, rank: int, key: str) -> None:
         """Move the cursor to a lane. A selection follows: to the same collective, or to what is at the same time."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tracelens.advice import wording
 from tracelens.analysis import Analysis
@@ -27,6 +28,7 @@ _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|autograd::en
 _GRAPH = re.compile(r"^## Call CompiledFxGraph .*")
 _INITIALS = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
 _WORDS = {term.value: wording.label(term) for terms in (Kind, Cause, IdleCause, Activity) for term in terms}
+_COLLECTIVE_NAME = pl.concat_str(pl.col("kind").cast(pl.String).replace(_WORDS), "module", separator=" ", ignore_nulls=True)
 
 
 def short_name(name: str) -> str:
@@ -85,15 +87,32 @@ class Lane:
         return next((own for own in (name + size, name) if len(own) <= room), brief)
 
     def found(self, query: str) -> tuple[Ints, Intervals]:
-        """The spans whose name or op holds `query`, in any case: their indexes, and the time they cover."""
+        """The spans that the search finds: their indexes, and the time they cover."""
         if query not in self._found:
-            hit = np.zeros(len(self.spans), np.bool_)
-            for column in self.spans.select(pl.col("^(name|op)$")):
-                names = column.unique().drop_nulls().cast(pl.String)
-                named = names.filter(names.str.to_lowercase().str.contains(query.lower(), literal=True))
-                hit |= column.is_in(named.to_list()).fill_null(False).to_numpy()
+            hit = _matches(self.spans, query)
             self._found = {query: (ints(np.flatnonzero(hit)), Intervals.union(self.starts[hit], self.ends[hit]))}
         return self._found[query]
+
+
+def _matches(spans: pl.DataFrame, query: str) -> NDArray[np.bool_]:
+    """Whether each row's name, op or module holds `query`, in any case."""
+    hit = np.zeros(len(spans), np.bool_)
+    for column in spans.select(pl.col("^(name|op|module)$")):
+        names = column.unique().drop_nulls().cast(pl.String)
+        named = names.filter(names.str.to_lowercase().str.contains(query.lower(), literal=True))
+        hit |= column.is_in(named.to_list()).fill_null(False).to_numpy()
+    return hit
+
+
+def ranks_matching(analysis: Analysis, query: str) -> set[int]:
+    """From the whole run's tables, so that no rank's lanes have to be built."""
+    cause = pl.col("cause").cast(pl.String).replace(_WORDS)
+    tables = (
+        analysis.run.work,
+        analysis.collectives.select("rank", name=_COLLECTIVE_NAME),
+        *(causes.select("rank", name=cause) for causes in (analysis.whole_causes, analysis.step_idle_causes)),
+    )
+    return {rank for table in tables for rank in table["rank"].filter(_matches(table, query)).unique()}
 
 
 @dataclass(frozen=True)
@@ -175,10 +194,9 @@ class RankLanes:
         own = self._occupancy
         carriers = self.timeline.work.filter(_COMMUNICATES).sort(pl.col("role") == Role.COMM, maintain_order=True)
         kernels = carriers.unique("collective", keep="first").select("collective", "reason", "ordinal", op="name")
-        name = pl.concat_str(pl.col("kind").cast(pl.String).replace(_WORDS), "module", separator=" ", ignore_nulls=True)
         spans = self._analysis.collectives_of(self._rank).join(kernels, on="collective", how="left")
         layers = [(EXPOSED, own.exposed), (HIDDEN, own.comm - own.exposed)]
-        return Lane("collectives", spans.with_columns(name=name).sort("start", "collective"), layers)
+        return Lane("collectives", spans.with_columns(name=_COLLECTIVE_NAME).sort("start", "collective"), layers)
 
     def _device(self) -> Lane:
         comm = self["comm"]

@@ -99,6 +99,8 @@ class TimelineView(View):
         if self.timeline.query_text:
             found = sum(map(len, self.timeline.found(self.timeline.rank).values()))
             said = f"“{units.printable(self.timeline.query_text)}”: {found:,} on rank {self.timeline.rank}"
+            if others := len(self.timeline.ranks_found - {self.timeline.rank}):
+                said += f", more on {units.count(others, 'other rank')}"
             self._details.border_subtitle = Content(f"{said} · n next · N previous")
         self._list_waits()
 
@@ -124,15 +126,9 @@ class TimelineView(View):
     def _search(self, text: str | None) -> None:
         if text is None:
             return
-        timeline = self.timeline
-        timeline.query_text = text
-        if text and not timeline.found(timeline.rank):
-            more = "" if timeline.rank in timeline.threaded else " Unfold its CPU threads to search those too."
-            self.notify(f"Nothing on rank {timeline.rank} matches “{units.printable(text)}”.{more}", markup=False)
-            timeline.query_text = ""
-        elif text:
-            timeline.next_found(1)
-        timeline.redraw()
+        if not self.timeline.search(text) and text:
+            more = "" if self.timeline.threaded else " Unfold a rank's CPU threads to search those too."
+            self.notify(f"Nothing on any rank matches “{units.printable(text)}”.{more}", markup=False)
         self.on_time_canvas_picked()
         self.refresh_bindings()
 

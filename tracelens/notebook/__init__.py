@@ -1,0 +1,15 @@
+"""What the commands give, as objects for scripts and notebooks. docs/python-api.md lists their members."""
+
+from tracelens.notebook.diagnosis import Diagnosis, diagnose
+from tracelens.notebook.results import Breakdown, Comparison, Prediction, Recommendation, Recommendations, Verdict
+
+__all__ = [
+    "Breakdown",
+    "Comparison",
+    "Diagnosis",
+    "Prediction",
+    "Recommendation",
+    "Recommendations",
+    "Verdict",
+    "diagnose",
+]
