@@ -3,19 +3,48 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tracelens.model.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tracelens.analysis import Analysis
     from tracelens.model.errors import TracelensError
     from tracelens.model.run import Run
-    from tracelens.notebook import Breakdown, Comparison, Diagnosis, Prediction, Recommendation, Recommendations, Verdict, diagnose
+    from tracelens.notebook import (
+        Breakdown,
+        Comparison,
+        CriticalPath,
+        Diagnosis,
+        Prediction,
+        Recommendation,
+        Recommendations,
+        Verdict,
+        diagnose,
+    )
     from tracelens.pipeline import load
     from tracelens.training.apply import compile_options
     from tracelens.training.capture import capture
     from tracelens.training.fsdp2 import apply_fsdp2
     from tracelens.training.torchtitan import apply_torchtitan
 
-__version__ = "0.1.0"
-__all__ = ["Analysis", "Breakdown", "Comparison", "Diagnosis", "Prediction", "Recommendation", "Recommendations", "Run", "TracelensError", "Verdict", "apply_fsdp2", "apply_torchtitan", "capture", "compile_options", "diagnose", "load"]
+__all__ = [
+    "Analysis",
+    "Breakdown",
+    "Comparison",
+    "CriticalPath",
+    "Diagnosis",
+    "Prediction",
+    "Recommendation",
+    "Recommendations",
+    "Run",
+    "TracelensError",
+    "Verdict",
+    "apply_fsdp2",
+    "apply_torchtitan",
+    "capture",
+    "compile_options",
+    "diagnose",
+    "load",
+]
 
 # Imported on first use, so that `import tracelens` loads neither polars nor torch.
 _HOMES = {
@@ -27,7 +56,9 @@ _HOMES = {
     "capture": "training.capture",
     "compile_options": "training.apply",
     "load": "pipeline",
-    **dict.fromkeys(("Breakdown", "Comparison", "Diagnosis", "Prediction", "Recommendation"), "notebook"),
+    **dict.fromkeys(
+        ("Breakdown", "Comparison", "CriticalPath", "Diagnosis", "Prediction", "Recommendation"), "notebook"
+    ),
     **dict.fromkeys(("Recommendations", "Verdict", "diagnose"), "notebook"),
 }
 

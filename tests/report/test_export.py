@@ -19,7 +19,7 @@ from tracelens.report.perfetto import write_perfetto
 
 
 def exported(path, run, **options):
-    write_perfetto(path, run.analysis, **options)
+    write_perfetto(path, run, **options)
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     return json.loads(data, parse_float=Decimal)["traceEvents"]
 
@@ -120,7 +120,7 @@ def test_an_export_replaces_an_export_but_no_trace(tmp_path):
     assert not slices(json.loads(gzip.decompress((tmp_path / "x.json.gz").read_bytes()))["traceEvents"], "host")
     for path in (trace, packed):
         with pytest.raises(TracelensError, match="would be overwritten"):
-            write_perfetto(path, diagnose(trace).analysis)
+            write_perfetto(path, diagnose(trace))
 
 
 def test_a_trace_that_vanishes_leaves_no_half_export(tmp_path):
@@ -128,5 +128,5 @@ def test_a_trace_that_vanishes_leaves_no_half_export(tmp_path):
     run = diagnose(trace)
     trace.unlink()
     with pytest.raises(TracelensError, match=r"t\.json"):
-        write_perfetto(tmp_path / "x.json", run.analysis)
+        write_perfetto(tmp_path / "x.json", run)
     assert list(tmp_path.iterdir()) == []

@@ -95,7 +95,7 @@ def test_json_and_the_export_keep_names_exactly(tmp_path, runs):
     run, both = map(json.loads, reports(tmp_path, runs, "json"))
     assert MODULE in [bucket["module"] for bucket in run["buckets"]["buckets"]]
     assert OP in [kernel["name"] for kernel in both["comparison"]["kernels"]]
-    write_perfetto(tmp_path / "x.json", runs[1].analysis)
+    write_perfetto(tmp_path / "x.json", runs[1])
     assert OP in [event["name"] for event in json.loads((tmp_path / "x.json").read_bytes())["traceEvents"]]
 
 

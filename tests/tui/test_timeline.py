@@ -196,3 +196,15 @@ async def test_many_ranks_take_a_line_each_and_a_jump_scrolls_to_its_rank(tmp_pa
         assert len(lines_with(pilot, "▸r")) == 10
         await press(pilot, "pageup", "pageup", "pageup")
         assert "▶" in lines_with(pilot, "▸r0")[0]
+
+
+async def test_p_shows_the_critical_path_and_hides_it_again(fixtures):
+    async with opened(fixtures / "traces" / "unbucketed") as pilot:
+        timeline = await timeline_of(pilot)
+        y = place_of(timeline, 0, "compute", 0)[1]
+        plain = list(timeline.render_line(y))[3:]
+        await press(pilot, "p")
+        assert lines_with(pilot, "Critical path of step") and "communication" in lines_with(pilot, "by kind")[0]
+        assert list(timeline.render_line(y))[3:] != plain
+        await press(pilot, "p")
+        assert list(timeline.render_line(y))[3:] == plain

@@ -16,6 +16,7 @@ from tracelens.schemes import Schemes
 from tracelens.schemes.choice import Search, search
 from tracelens.schemes.lines import hybrid_mesh
 from tracelens.whatif import Edit, Prediction, Predictor
+from tracelens.whatif.critical_path import CriticalPath, critical_path
 
 Place = tuple[int, int, int]  # rank, start, end
 WORTH_CHANGING = 0.04  # of the step
@@ -74,6 +75,9 @@ class Findings:
         return worst_first(
             late if late.occasional else replace(late, cost=min(late.cost, self.most_lost)) for late in stragglers
         )
+
+    def critical_path(self, step: int | None = None) -> CriticalPath:
+        return critical_path(self.predictor, step)
 
     @cached_property
     def search(self) -> Search:

@@ -12,6 +12,7 @@ from tracelens.cli import cache
 from tracelens.cli.breakdown import breakdown
 from tracelens.cli.buckets import buckets
 from tracelens.cli.compare import compare
+from tracelens.cli.critical_path import critical_path
 from tracelens.cli.crosscheck import crosscheck
 from tracelens.cli.estimate import estimate
 from tracelens.cli.export import export
@@ -34,6 +35,7 @@ app.command(context_settings=PASSES_ARGUMENTS_ON)(run)
 app.command(context_settings=PASSES_ARGUMENTS_ON)(tune)
 app.command()(summary)
 app.command()(breakdown)
+app.command()(critical_path)
 app.command()(buckets)
 app.command()(recommend)
 app.command()(predict)
@@ -47,7 +49,7 @@ app.add_typer(cache.app, name="cache")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from tracelens import __version__
+        from tracelens.model.version import __version__
 
         print(f"tracelens {__version__}")
         raise typer.Exit

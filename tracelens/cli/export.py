@@ -27,7 +27,7 @@ def export(
     from tracelens.report.target import EXPORT_SUFFIXES, checked_target
 
     target, _ = checked_target(output, EXPORT_SUFFIXES)
-    analysis = loading.diagnose(paths).analysis
-    write_perfetto(target, analysis, host=not no_host)
-    warn(analysis.warnings)
+    diagnosis = loading.diagnose(paths)
+    write_perfetto(target, diagnosis, host=not no_host)
+    warn(diagnosis.analysis.warnings)
     print(f"Wrote {printable(str(output))} ({size(target.stat().st_size)}). Open it in Perfetto.", file=sys.stderr)

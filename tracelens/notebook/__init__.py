@@ -1,11 +1,20 @@
 """What the commands give, as objects for scripts and notebooks. docs/python-api.md lists their members."""
 
 from tracelens.notebook.diagnosis import Diagnosis, diagnose
-from tracelens.notebook.results import Breakdown, Comparison, Prediction, Recommendation, Recommendations, Verdict
+from tracelens.notebook.results import (
+    Breakdown,
+    Comparison,
+    CriticalPath,
+    Prediction,
+    Recommendation,
+    Recommendations,
+    Verdict,
+)
 
 __all__ = [
     "Breakdown",
     "Comparison",
+    "CriticalPath",
     "Diagnosis",
     "Prediction",
     "Recommendation",

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from tracelens.model.units import printable
 from tracelens.notebook.results import (
     Breakdown,
     Comparison,
+    CriticalPath,
     Prediction,
     Recommendation,
     Recommendations,
@@ -31,14 +31,16 @@ from tracelens.report import documents
 from tracelens.report.blocks import Page
 from tracelens.report.breakdown_document import breakdown_document
 from tracelens.report.comparison_document import comparison_document
+from tracelens.report.critical_path_document import critical_path_document
 from tracelens.report.html import as_html_fragment
 from tracelens.report.pages import run as run_pages
 from tracelens.report.pages.advice import entry, prediction_page, recommendations_page
 from tracelens.report.pages.breakdown import breakdown_page
 from tracelens.report.pages.comparison import comparison_page
+from tracelens.report.pages.critical_path import critical_path_page
 from tracelens.whatif.request import requested_edit
 
-AnyPath = str | PathLike[str]
+AnyPath = str | Path
 MOST_SHOWN_ROWS = 25
 
 
@@ -131,6 +133,11 @@ class Diagnosis:
             headline=comparison.headline,
             warnings=comparison.warnings,
         )
+
+    def critical_path(self, step: int | None = None) -> CriticalPath:
+        """As `tracelens critical-path`."""
+        path = self._findings.critical_path(step)
+        return CriticalPath.from_document(critical_path_document(path), partial(critical_path_page, path))
 
     def breakdown(
         self, by: By | None = None, *, module: str | None = None, category: str | None = None, op: str | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import polars as pl
@@ -133,7 +133,7 @@ class Prediction(Result):
     declined: str | None
     caveats: Sequence[str]
     snippet: str
-    save_plan: Callable[[str | PathLike[str]], None]
+    save_plan: Callable[[str | Path], None]
 
     @property
     def frame(self) -> pl.DataFrame:
@@ -183,3 +183,19 @@ class Breakdown(Result):
 
     def _gist(self) -> str:
         return f"{count(len(self.json['rows']), 'row')} by {self.by}, of a step of {_duration(self.step_us)}"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class CriticalPath(Result):
+    step: int
+    length_us: float
+    headline: str
+    declined: str | None
+
+    @property
+    def frame(self) -> pl.DataFrame:
+        """The segments, in time order."""
+        return frame_of(self.json["segments"])
+
+    def _gist(self) -> str:
+        return self.headline

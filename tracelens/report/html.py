@@ -4,8 +4,8 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tracelens import __version__
 from tracelens.model import units
+from tracelens.model.version import __version__
 from tracelens.report import blocks, palette
 from tracelens.report.pictures import axes
 from tracelens.report.sheets import last_number, shorten

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracelens import __version__
 from tracelens.model.units import percent, printable
+from tracelens.model.version import __version__
 from tracelens.report import blocks
 from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, Style, line, numbers, sheet, shorten
 

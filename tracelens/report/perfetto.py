@@ -10,14 +10,16 @@ from typing import Any, BinaryIO, cast
 import orjson
 import polars as pl
 
-from tracelens import __version__
 from tracelens.advice import wording
+from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
 from tracelens.model.files import atomic_write
 from tracelens.model.intervals import ints
 from tracelens.model.terms import Cause, IdleCause, Role
+from tracelens.model.version import __version__
 from tracelens.pipeline import load_host_spans
 from tracelens.report.lanes import lanes
+from tracelens.report.pages.critical_path import labelled_segments
 from tracelens.report.target import EXPORT_SUFFIXES, checked_target
 
 EXPORT_VERSION = 1
@@ -25,20 +27,21 @@ GZIP_LEVEL = 3
 CHUNK = 20_000  # events
 
 
-def write_perfetto(path: str | os.PathLike[str], analysis: Analysis, host: bool = True) -> None:
+def write_perfetto(path: str | os.PathLike[str], diagnosis: Diagnosis, host: bool = True) -> None:
     """Write `.json` or `.json.gz`, a piece of one rank at a time. With `host`, each rank's file is read again."""
     target, suffix = checked_target(path, EXPORT_SUFFIXES)
-    run = analysis.run
+    analysis, run = diagnosis.analysis, diagnosis.analysis.run
+    critical = labelled_segments(diagnosis.critical_path())
     about = {"version": EXPORT_VERSION, "tracelens_version": __version__, "run": run.label}
     about["synthetic"] = any(note.code == "synthetic" for note in analysis.health)
     with ExitStack() as stack:
-        stream = stack.enter_context(atomic_write(target, [own.info.source.path for own in run.ranks.values()]))
+        stream = stack.enter_context(atomic_write(target, [rank.info.source.path for rank in run.ranks.values()]))
         if suffix.endswith(".gz"):
             stream = cast(BinaryIO, stack.enter_context(GzipFile("", "wb", GZIP_LEVEL, stream, mtime=0)))
         stream.write(b'{"tracelens_export":' + orjson.dumps(about) + b',"displayTimeUnit":"ms","traceEvents":[')
         separator, ids = b"\n", count(1)
         for rank in run.ranks:
-            for lines in _Process(analysis, rank, ids).lines(host):
+            for lines in _Process(analysis, rank, ids).lines(host, critical.filter(rank=rank).drop("rank")):
                 stream.write(separator + lines.rstrip(b"\n").replace(b"\n", b",\n"))
                 separator = b",\n"
         stream.write(b"\n]}\n")
@@ -61,7 +64,7 @@ class _Process:
         self._ids = ids
         self._placed: dict[str, list[pl.DataFrame]] = {"device": [], "host": []}  # the ends of the launch arrows
 
-    def lines(self, host: bool) -> Iterator[bytes]:
+    def lines(self, host: bool, critical: pl.DataFrame) -> Iterator[bytes]:
         analysis, timeline, rank = self._analysis, self._timeline, self._rank
         digits = len(str(max(analysis.run.ranks)))  # viewers sort by name, and put the pid after it
         yield self._metadata("process_name", {"name": f"rank {rank:0{digits}} (of {analysis.run.world_size})"})
@@ -94,6 +97,7 @@ class _Process:
         idle = analysis.idle_stretches(rank).with_columns(name=_labelled("cause", IdleCause))
         yield from self._track("steps", "step", steps)
         yield from self._track("phases", "phase", timeline.phases.select("start", "end", "micro_batch", name="phase"))
+        yield from self._track("critical path", "critical", critical)
         yield from self._track("exposed communication", "exposed", exposed.drop("rank"))
         yield from self._track("idle", "idle", idle)
         yield from self._streams(collectives)

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import orjson
 
-from tracelens import __version__
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis.breakdown import break_down
 from tracelens.compare import Comparison, compare
 from tracelens.model.errors import TracelensError
 from tracelens.model.files import atomic_write
 from tracelens.model.plan import PlanSource
+from tracelens.model.version import __version__
 from tracelens.report import spreadsheet
 from tracelens.report.breakdown_document import breakdown_document
 from tracelens.report.comparison_document import comparison_document
+from tracelens.report.critical_path_document import critical_path_sums
 from tracelens.report.documents import Document, buckets_document, recommendations_document, summary_document
 from tracelens.report.html import as_html
 from tracelens.report.markdown import as_markdown
@@ -70,6 +71,7 @@ def _bodies(diagnosis: Diagnosis) -> Document:
         "buckets": buckets_document(diagnosis),
         "recommend": recommendations_document(diagnosis),
         "breakdown": breakdown_document(break_down(diagnosis.analysis)),
+        "critical_path": critical_path_sums(diagnosis.critical_path()),
     }
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from tracelens.model.schedule import Operation
@@ -100,6 +101,15 @@ class Sync(NamedTuple):
     reached: float  # host time of the call
 
 
+class Recorded(NamedTuple):
+    """The trace's own rows, in the order of the unedited graph's kernels and tasks. The simulator reads none."""
+
+    stream: pl.DataFrame  # name, role, module, launch and end; a CPU thread's idle pieces have only an end
+    transfers: pl.DataFrame
+    side_work: pl.DataFrame
+    sync_calls: list[int]
+
+
 @dataclass(frozen=True, eq=False)
 class StepGraph:
     """The arrays have one entry for each kernel of the compute stream."""
@@ -130,6 +140,7 @@ class StepGraph:
     dropped_delay: float  # device time between kernels that neither an edge nor dispatch accounts for
     stored_delay: float  # what is kept as a duration because no edge explains it
     host_events: float  # profiler events recorded in the step
+    recorded: Recorded
 
     @cached_property
     def elapsed(self) -> Floats:

@@ -8,6 +8,7 @@ from tracelens.report.blocks import Appendix, Facts, Page, Picture, Section, pag
 from tracelens.report.glossary import DEFINITIONS
 from tracelens.report.pages import advice, buckets, causes, ranks, run
 from tracelens.report.pages.breakdown import breakdown_sheet
+from tracelens.report.pages.critical_path import critical_path_blocks
 from tracelens.report.pages.hardware import hardware_facts
 from tracelens.report.pictures.buckets import bucket_plot
 from tracelens.report.pictures.memory import memory_plots
@@ -31,6 +32,7 @@ def run_report(diagnosis: Diagnosis) -> Page:
         section("timeline", "A typical step", [timeline]),
         section("causes", "Causes", causes.sheets(diagnosis)),
         section("breakdown", "Where the device's time goes", _breakdown(diagnosis), folded=True),
+        section("critical-path", "The critical path", critical_path_blocks(diagnosis.critical_path()), folded=True),
         section("buckets", "Buckets", _buckets(diagnosis) if len(analysis.buckets) else (), folded=True),
         section("ranks", "Ranks and steps", _ranks(diagnosis), folded=not diagnosis.stragglers),
         section("memory", "Memory", memory),

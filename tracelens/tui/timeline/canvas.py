@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+import polars as pl
 from rich.segment import Segment
 from textual.geometry import Region, Size
 from textual.message import Message
@@ -18,8 +19,17 @@ from tracelens.tui.timeline.frame import Frame
 from tracelens.tui.timeline.lanes import Pick, RankLanes
 from tracelens.tui.timeline.rows import GAP, Row, arrange
 from tracelens.tui.timeline.window import Window
+from tracelens.whatif.critical_path import COMMUNICATION, COMPUTE, COPY, HOST, KINDS, CriticalPath
 
 _LABEL = 10  # columns
+# The kinds of the critical path that each lane shows. The other lanes show the host's part.
+_ON_THE_PATH = {
+    "device": KINDS,
+    "compute": (COMPUTE, COPY),
+    "comm": (COMMUNICATION,),
+    "stream": KINDS[1:],
+    "why": (HOST, COMMUNICATION),
+}
 
 
 class TimeCanvas(ScrollView, inherit_bindings=False):
@@ -60,6 +70,7 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
         self.match: int | None = None  # the collective that is marked on every rank
         self.query_text = ""
         self.lit: Window | None = None  # all else is dimmed
+        self.critical: CriticalPath | None = None  # the same
         self.unfolded: set[int] = set()
         self.threaded: set[int] = set()
         self.rows: list[Row] = []
@@ -199,6 +210,10 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
         if self.query_text:
             keys = ("compute", "comm", "why") if row.key == "device" else (row.key,)
             frame.spotlight(lines, [lanes[key].found(self.query_text)[1] for key in keys])
+        elif self.critical:
+            kinds = _ON_THE_PATH.get(row.key.split()[0], (HOST,))
+            on_path = self.critical.segments.filter(pl.col("kind").is_in(kinds), rank=row.rank)
+            frame.spotlight(lines, [Intervals.of(on_path)])
         elif self.lit:
             frame.spotlight(lines, [Intervals.between(self.lit.start, self.lit.end)])
         if pick:

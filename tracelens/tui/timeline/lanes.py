@@ -28,7 +28,9 @@ _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|autograd::en
 _GRAPH = re.compile(r"^## Call CompiledFxGraph .*")
 _INITIALS = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
 _WORDS = {term.value: wording.label(term) for terms in (Kind, Cause, IdleCause, Activity) for term in terms}
-_COLLECTIVE_NAME = pl.concat_str(pl.col("kind").cast(pl.String).replace(_WORDS), "module", separator=" ", ignore_nulls=True)
+_COLLECTIVE_NAME = pl.concat_str(
+    pl.col("kind").cast(pl.String).replace(_WORDS), "module", separator=" ", ignore_nulls=True
+)
 
 
 def short_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """The legend, and the two panels under the timeline."""
 
+from functools import partial
+
 import polars as pl
 from textual.containers import VerticalScroll
 from textual.content import Content
@@ -8,6 +10,7 @@ from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
 from tracelens.model.units import duration, percent, printable
+from tracelens.report.pages.critical_path import critical_path_facts
 from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, IDLE, PACKING
 from tracelens.tui.theme import colour
 from tracelens.tui.timeline import details
@@ -24,6 +27,7 @@ _HINTS = (
     ("enter", "unfold a rank into streams and CPU threads"),
     ("[ ]", "previous and next step; 0 for the whole run"),
     ("/", "search for a kernel, module or cause"),
+    ("p", "show the critical path"),
     ("g", "go to a rank"),
 )
 
@@ -53,6 +57,10 @@ class Details(VerticalScroll):
 
     def show(self, canvas: TimeCanvas) -> None:
         pick = canvas.pick
+        if canvas.critical and not pick:
+            self.border_title, self.border_subtitle = f"Critical path of step {canvas.critical.step}", "p hides it"
+            self._body.show(partial(facts, critical_path_facts(canvas.critical)))
+            return
         self.border_title = details.title(pick) if pick else "Nothing selected"
         self.border_subtitle = "f zoom to it" + " · i all args" * (pick.row.get("ordinal") is not None) if pick else ""
         said = details.facts(canvas.analysis, pick) if pick else _HINTS

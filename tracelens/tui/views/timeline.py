@@ -1,6 +1,7 @@
 """All ranks on one time axis, with the details of what is selected."""
 
 import asyncio
+from functools import partial
 from typing import ClassVar
 
 from textual import work
@@ -12,12 +13,14 @@ from textual.widgets import OptionList
 
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.model import units
+from tracelens.report.pages.critical_path import headline
 from tracelens.tui.screens.args import ArgsScreen
 from tracelens.tui.screens.prompt import Prompt
 from tracelens.tui.timeline import details
 from tracelens.tui.timeline.panels import Details, InView, TimeLegend
 from tracelens.tui.timeline.widget import Timeline
 from tracelens.tui.view import View
+from tracelens.whatif.critical_path import CriticalPath
 
 _TALL, _WIDE = 28, 110  # lines for the overview of the run, and columns for the second panel
 _LINES_TO_UNFOLD = 24  # with this many for each rank, they start unfolded
@@ -42,6 +45,7 @@ class TimelineView(View):
         "peer wait": "The rest of this rank's duration: waiting for the rank that came last.",
         "payload": "Unsharded bytes: an all-gather's output, or a reduce-scatter's input.",
         "needed": "When the device had nothing left to do before it used the collective's result.",
+        "path": "With p, all is dimmed but the critical path: the chain of work, across ranks, that ended the step.",
         "mouse": "The wheel zooms, and over the labels scrolls. Drag to pan. Click selects; double click zooms to it.",
     }
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -50,6 +54,7 @@ class TimelineView(View):
         Binding("n", "found(1)", "Next match", show=False),
         Binding("N", "found(-1)", "Previous match", show=False),
         Binding("escape", "end_search", "Clear", tooltip="End the search"),
+        Binding("p", "critical_path", "Path", tooltip="Show or hide the critical path of the step in view"),
         Binding("g", "rank", "Go to a rank", show=False, priority=True),
         Binding("i", "args", "All args of the selected event", show=False),
     ]
@@ -137,6 +142,25 @@ class TimelineView(View):
 
     def action_end_search(self) -> None:
         self._search("")
+
+    def action_critical_path(self) -> None:
+        timeline, typical = self.timeline, self.analysis.typical
+        if timeline.critical:
+            timeline.critical = None
+            timeline.select(timeline.rank, timeline.key, None)
+            return
+        middle = timeline.window.at(0.5)
+        in_view = (step for step in typical.counted if 0 <= timeline.step_window(step).share(middle) <= 1)
+        self.run_slow(partial(self.diagnosis.critical_path, next(in_view, typical.step)), self._show_path)
+
+    def _show_path(self, path: CriticalPath) -> None:
+        if path.declined:
+            self.notify(units.printable(headline(path)), markup=False)
+            return
+        self.timeline.critical = path
+        self._search("")
+        self.timeline.select(path.sums("rank")["rank"][0], "compute", None)
+        self.timeline.move(self.timeline.step_window(path.step))
 
     async def action_rank(self) -> None:
         ranks = self.timeline.ranks

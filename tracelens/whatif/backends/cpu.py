@@ -21,7 +21,7 @@ from tracelens.whatif.backends.measured import (
     removed_time,
 )
 from tracelens.whatif.contention import remove_contention
-from tracelens.whatif.step_graph import Flags, Point, StepGraph, Transfer
+from tracelens.whatif.step_graph import Flags, Point, Recorded, StepGraph, Transfer
 
 CALLS = r"^_?c10d(_functional)?::"
 GENERATED = f"{names.COMPILED_GRAPH}|{names.COMPILED_FUNCTION}|cpp_fused"
@@ -71,6 +71,8 @@ def _read(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFr
         return np.asarray(inside & (take(ints(thread.select(test.fill_null(False)).to_series()), piece, 0) > 0))
 
     name, role = pl.col("name").cast(pl.String), pl.col("role")
+    pieces = pl.Series(piece).set(pl.Series(~inside), None)
+    stream = thread.select(pl.col("name", "role", "module", "launch").gather(pieces), end=pl.Series(cuts[1:]))
     return StepGraph(
         rank=timeline.rank,
         start=start,
@@ -98,6 +100,7 @@ def _read(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFr
         dropped_delay=0.0,
         stored_delay=float(runs[marked(role == Role.COMM)].sum()),  # the thread sleeps on after its collective ended
         host_events=events_in(timeline, window),
+        recorded=Recorded(stream, rows, thread.clear(), []),
     )
 
 

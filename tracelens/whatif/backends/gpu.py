@@ -26,7 +26,7 @@ from tracelens.whatif.backends.measured import (
 )
 from tracelens.whatif.backends.streams import DISPATCH, SLACK, SLOWEST_LAUNCH, ComputeStream, Delays, SideStreams
 from tracelens.whatif.contention import remove_contention
-from tracelens.whatif.step_graph import Point, StepGraph, Sync, Transfer
+from tracelens.whatif.step_graph import Point, Recorded, StepGraph, Sync, Transfer
 
 
 def _arrivals(_timeline: RankTimeline, rows: pl.DataFrame) -> pl.DataFrame:
@@ -113,6 +113,9 @@ def _read(analysis: Analysis, timeline: RankTimeline, step: int, rows: pl.DataFr
         dropped_delay=float(np.maximum(starts - explained, 0).sum()),
         stored_delay=float(np.maximum(gaps - usual_gap, 0).sum()),
         host_events=events_in(timeline, window),
+        recorded=Recorded(
+            stream.kernels.with_columns(end=stream.ends), rows, side.kernels, [sync[1] for sync in syncs]
+        ),
     )
 
 
