@@ -47,8 +47,8 @@ app.command()(estimate)
 app.add_typer(cache.app, name="cache")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from tracelens.model.version import __version__
 
         print(f"tracelens {__version__}")

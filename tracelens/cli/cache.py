@@ -36,6 +36,6 @@ def clear() -> None:
 
     used = cache.usage()
     cache.trim(0)
-    if left := cache.usage().files:
-        raise TracelensError(f"{cache.folder()}: could not remove {count(left, 'file')}; check its permissions")
+    if remaining := cache.usage().files:
+        raise TracelensError(f"{cache.folder()}: could not remove {count(remaining, 'file')}; check its permissions")
     print(f"Removed {count(used.files, 'file')}, {size(used.bytes)}.")

@@ -24,10 +24,10 @@ def positive(value: float | None) -> float | None:
 
 
 def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])(i?)B?|(B))?", text.strip(), re.IGNORECASE)
-    if not found or not (found[2] or found[4] or float(found[1]) == 0):
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([KMGT])(i?)B?|(B))?", text.strip(), re.IGNORECASE)
+    if not parts or not (parts[2] or parts[4] or float(parts[1]) == 0):
         raise BadParameter(f"{text!r} is not a size with a unit, such as 512MiB or 2GiB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index((found[2] or " ").upper()))
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " KMGT".index((parts[2] or " ").upper()))
 
 
 Paths = Annotated[

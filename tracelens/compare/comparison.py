@@ -81,16 +81,16 @@ class Comparison:
     def gate(self, limit: float) -> Gate:
         """Fails when B is more than `limit` percent slower, unless the measured spread covers the difference."""
         change, allowed = self.step_b - self.step_a, f"{limit:g}%"
-        found = f"B's step time is {signed(self.ratio - 1, 'share') if change else 'the same'}"
+        difference = f"B's step time is {signed(self.ratio - 1, 'share') if change else 'the same'}"
         warning = None
         if self.noise.margin is None:
             warning = f"There are too few steps to measure a spread, so the gate goes by {allowed} alone."
         if change * 100 <= limit * self.step_a:
-            return Gate(limit, False, f"Gate passed: {found}, and the limit is +{allowed}.", warning)
+            return Gate(limit, False, f"Gate passed: {difference}, and the limit is +{allowed}.", warning)
         if self.noise.covers(change):
-            covered = f"{found}, above the limit of +{allowed}, but the steps' spread covers that"
+            covered = f"{difference}, above the limit of +{allowed}, but the steps' spread covers that"
             return Gate(limit, False, f"Gate passed: {covered}.", f"{covered}. Record more steps.")
-        return Gate(limit, True, f"Gate failed: {found}, above the limit of +{allowed}.", warning)
+        return Gate(limit, True, f"Gate failed: {difference}, above the limit of +{allowed}.", warning)
 
 
 def compare(a: Diagnosis, b: Diagnosis, plan: PlanSource | None = None) -> Comparison:
@@ -151,8 +151,8 @@ def _headline(verdict: Verdict, a: float, b: float, noise: Noise) -> str:
 def _reasons(verdict: Verdict, bars: tuple[Bar, ...], noise: Noise) -> Iterator[str]:
     largest = max(abs(bar.change) for bar in bars)
     floor = max(NOTABLE * largest, (noise.margin or 0.01 * bars[0].start) if verdict == "unclear" else 0)
-    named = sorted((bar for bar in bars if abs(bar.change) > floor), key=lambda bar: -abs(bar.change))
-    for place, bar in enumerate(named[:3]):
+    largest_first = sorted((bar for bar in bars if abs(bar.change) > floor), key=lambda bar: -abs(bar.change))
+    for place, bar in enumerate(largest_first[:3]):
         name = _WORDS[bar.key] if bar.label == bar.key and bar.key in _WORDS else bar.label
         effect = f"{'costs' if bar.change > 0 else 'saves'} {duration(abs(bar.change))}"
         why = f": {bar.note}" if place == 0 and bar.key not in ("compute", "other") else ""
@@ -195,12 +195,12 @@ def _mismatches(a: Analysis, b: Analysis) -> Iterator[str]:
     if a.run.on_cpu != b.run.on_cpu:
         yield "One run is on a CPU and the other on a GPU."
     for option, what in (("with_stack", "Python stacks"), ("profile_memory", "memory events")):
-        in_a, in_b = (getattr(own.run.first.info.header, option) for own in (a, b))
+        in_a, in_b = (getattr(side.run.first.info.header, option) for side in (a, b))
         if in_a != in_b:
             yield f"Only {'A' if in_a else 'B'} recorded {what}, which slows its host."
 
 
 def _own_warnings(a: Analysis, b: Analysis) -> Iterator[str]:
     for warning in dict.fromkeys([*a.warnings, *b.warnings]):
-        sides = [side for side, own in (("A", a), ("B", b)) if warning in own.warnings]
+        sides = [side for side, analysis in (("A", a), ("B", b)) if warning in analysis.warnings]
         yield f"{' and '.join(sides)}: {warning}"

@@ -27,7 +27,7 @@ class Ledger:
 
 def ledger(analysis: Analysis, stragglers: list[Straggler]) -> Ledger:
     """As the ranks that wait see it: a straggler's own delay would else be counted as host or compute time."""
-    late = {(own.rank, step) for own in stragglers for step in own.steps}
+    late = {(straggler.rank, step) for straggler in stragglers for step in straggler.steps}
     shares = []
     for step, weight in analysis.typical.weights.items():
         ranks = [rank for rank in analysis.typical.ranks if (rank, step) not in late] or list(analysis.typical.ranks)
@@ -66,10 +66,10 @@ def _with_nothing_launched(analysis: Analysis) -> pl.DataFrame:
     schema = pl.Schema({"rank": pl.Int64(), "step": pl.Int64(), "cause": pl.String(), "time": pl.Int64()})
     rows = []
     stretches = analysis.stretches.filter(pl.col("cause").is_in(_BEFORE_LATE_LAUNCH) & (not analysis.run.on_cpu))
-    for (rank,), own in stretches.group_by("rank"):
+    for (rank,), rank_stretches in stretches.group_by("rank"):
         timeline = analysis.run.ranks[rank]
         behind, steps = starved(timeline) - activity(timeline, Activity.HOST_SYNC), timeline.steps
         for cause in _BEFORE_LATE_LAUNCH:
-            times = (Intervals.of(own.filter(cause=cause)) & behind).within(steps["start"], steps["end"])
+            times = (Intervals.of(rank_stretches.filter(cause=cause)) & behind).within(steps["start"], steps["end"])
             rows += [(rank, step, cause.value, int(time)) for step, time in zip(steps["step"], times, strict=True)]
     return pl.DataFrame(rows, schema=schema, orient="row")

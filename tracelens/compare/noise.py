@@ -61,14 +61,14 @@ def _margin(a: Sequence[float], b: Sequence[float]) -> float | None:
     if len(a) + len(b) <= ENOUGH_SAMPLES:
         return None
     sides = [_scatter(samples) for samples in (a, b) if len(samples) > 1]
-    errors = [variance / kept for variance, kept in sides]
+    errors = [variance / count for variance, count in sides]
     if len(sides) == 1:  # a lone step is taken to scatter as the other run's do
         error, freedom = errors[0] + sides[0][0], sides[0][1] - 1.0
     else:
         error = sum(errors)
-        doubt = sum(own**2 / (kept - 1) for own, (_, kept) in zip(errors, sides, strict=True))
+        doubt = sum(part**2 / (count - 1) for part, (_, count) in zip(errors, sides, strict=True))
         freedom = error**2 / doubt if doubt else 1.0
-    t = float(np.interp(1 / freedom, [1 / own for own in _T95], list(_T95.values())))
+    t = float(np.interp(1 / freedom, [1 / degrees for degrees in _T95], list(_T95.values())))
     spread = sqrt(sum(variance for variance, _ in sides) / len(sides))
     # On a few samples the t interval can be far wider than anything that was seen, and would excuse a real regression.
     widest = (max(a) - min(a) + max(b) - min(b)) * (1 if min(len(a), len(b)) >= ENOUGH_SAMPLES else 3)
@@ -79,6 +79,6 @@ def _scatter(samples: Sequence[float]) -> tuple[float, int]:
     """The winsorized variance, and the samples that trimming keeps."""
     ordered = np.sort(samples)
     cut = int(TRIMMED * len(ordered))
-    kept = len(ordered) - 2 * cut
+    untrimmed = len(ordered) - 2 * cut
     clipped = np.clip(ordered, ordered[cut], ordered[-1 - cut])
-    return float(((clipped - clipped.mean()) ** 2).sum()) / (kept - 1), kept
+    return float(((clipped - clipped.mean()) ** 2).sum()) / (untrimmed - 1), untrimmed

@@ -95,14 +95,16 @@ def _fared(predicted: StoredPrediction, ratio: float, noise: float) -> tuple[Out
         outcome, words = "within noise", "outside the range, by less than the steps' noise"
     else:
         outcome, words = ("better", "better than predicted") if ratio < low else ("worse", "worse than predicted")
-    middle, first, last, measured = (signed(own - 1, "share") for own in (predicted.ratio, low, high, ratio))
+    middle, first, last, measured = (signed(value - 1, "share") for value in (predicted.ratio, low, high, ratio))
     return outcome, f"Step time was predicted at {middle} ({first} to {last}) and measured at {measured}: {words}."
 
 
 def _other_job(plan: Plan, run: Run) -> Iterator[Check]:
     if plan.on_cpu != run.on_cpu:
         yield Check("device", "CPU" if plan.on_cpu else "GPU", "CPU" if run.on_cpu else "GPU", False)
-    flavours = {Flavour.FSDP2 if own is Flavour.FSDP2_COMPILED else own for own in (plan.flavour, run.flavour)}
+    flavours = {
+        Flavour.FSDP2 if flavour is Flavour.FSDP2_COMPILED else flavour for flavour in (plan.flavour, run.flavour)
+    }
     if len(flavours - {Flavour.OTHER, Flavour.UNKNOWN}) > 1:
         yield Check("flavour", plan.flavour.value, run.flavour.value, False)
 
@@ -121,8 +123,8 @@ def _checks(plan: Plan, after: Diagnosis, carried: pl.DataFrame) -> Iterator[Che
         gathers = carried.filter(kind=Kind.ALL_GATHER)
         again = len(gathers.filter(phase=Phase.BACKWARD))
         holds = bool(again) == plan.reshard_after_forward if gathers["phase"].count() else None
-        found = f"{units.count(again, 'gather')} in backward"
-        yield Check("reshard_after_forward", str(plan.reshard_after_forward).lower(), found, holds)
+        observed = f"{units.count(again, 'gather')} in backward"
+        yield Check("reshard_after_forward", str(plan.reshard_after_forward).lower(), observed, holds)
     if plan.reduce_dtype:
         dtypes = sorted(set(carried.filter(pl.col("kind").is_in(REDUCTIONS))["dtype"].drop_nulls()))
         wanted = _DTYPES[plan.reduce_dtype]
@@ -148,8 +150,8 @@ def _exact(schedule: Schedule, adherence: Adherence | None) -> Iterator[Check]:
     calls = units.count(adherence.graphs, "graph call")
     matching, in_order = adherence.with_planned_buckets, adherence.in_planned_order
     yield Check("buckets", wanted, f"as planned in {matching:,} of {calls}", matching == adherence.graphs)
-    found = adherence.difference or f"as planned in {in_order:,} of {calls}"
-    yield Check("their order", "each issue and wait in its turn", found, in_order == adherence.graphs)
+    order = adherence.difference or f"as planned in {in_order:,} of {calls}"
+    yield Check("their order", "each issue and wait in its turn", order, in_order == adherence.graphs)
 
 
 def _bucket_size(plan: Plan, bucket_mb: float, carried: pl.DataFrame) -> Check:
@@ -172,8 +174,8 @@ def _bucket_size(plan: Plan, bucket_mb: float, carried: pl.DataFrame) -> Check:
     elif over.has_nulls():
         holds = None  # each may be one large weight
     median, largest = packed.select(payload.median().alias("median"), payload.max()).row(0)
-    found = f"{units.count(len(packed), 'bucket')}, median {units.size(median)}, largest {units.size(largest)}"
-    return Check("bucket_mb", wanted, found, holds)
+    sizes = f"{units.count(len(packed), 'bucket')}, median {units.size(median)}, largest {units.size(largest)}"
+    return Check("bucket_mb", wanted, sizes, holds)
 
 
 def _module_groups(plan: Plan, carried: pl.DataFrame) -> Check:
@@ -181,20 +183,20 @@ def _module_groups(plan: Plan, carried: pl.DataFrame) -> Check:
     labels = carried.filter(kind=Kind.ALL_GATHER)["module"].drop_nulls()
     if labels.is_empty() or plan.flavour is Flavour.SIMPLE_FSDP:
         return Check("module_groups", wanted, "the trace does not name each bucket's modules", None)
-    seen = {frozenset(label.split(", ")) for label in labels}
-    present = sum(frozenset(group) in seen for group in plan.module_groups)
+    labelled = {frozenset(label.split(", ")) for label in labels}
+    present = sum(frozenset(group) in labelled for group in plan.module_groups)
     return Check("module_groups", wanted, f"{present:,} of them", present == len(plan.module_groups))
 
 
 def _reordering(plan: Plan, b: Analysis) -> Check:
     setting, wanted = ("prefetch", plan.prefetch) if plan.prefetch else ("reorder", 1)
-    asked, depth = f"gathers issued {wanted} ahead" if plan.prefetch else "gathers issued ahead", prefetch_depth(b)
+    demand, depth = f"gathers issued {wanted} ahead" if plan.prefetch else "gathers issued ahead", prefetch_depth(b)
     if depth is None:
         options = captured(b, "compile_options") or {}
         if any(options.get(name) for name in _REORDERING):
-            return Check(setting, asked, "the option is set, but no phase has two gathers", True)
-        return Check(setting, asked, "no phase has two gathers whose waits are recorded", None)
-    found = f"up to {depth:,} ahead" if depth else "each is awaited before the next is issued"
+            return Check(setting, demand, "the option is set, but no phase has two gathers", True)
+        return Check(setting, demand, "no phase has two gathers whose waits are recorded", None)
+    observed = f"up to {depth:,} ahead" if depth else "each is awaited before the next is issued"
     if plan.flavour is Flavour.SIMPLE_FSDP:  # Inductor is given room in memory, and chooses the depth
-        return Check(setting, asked, found, depth > 0)
-    return Check(setting, asked, found, None if depth < wanted == 1 else depth >= wanted)
+        return Check(setting, demand, observed, depth > 0)
+    return Check(setting, demand, observed, None if depth < wanted == 1 else depth >= wanted)

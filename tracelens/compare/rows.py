@@ -134,7 +134,7 @@ def _hardware(a: HardwareUse, b: HardwareUse) -> Iterator[Row]:
 
 
 def _causes(group: str, prefix: str, a: Mapping[Key, float], b: Mapping[Key, float]) -> Iterator[Row]:
-    for cause in sorted({*a, *b}, key=lambda own: (-max(a.get(own, 0), b.get(own, 0)), own)):
+    for cause in sorted({*a, *b}, key=lambda key: (-max(a.get(key, 0), b.get(key, 0)), key)):
         yield Row(group, f"{prefix}.{cause}", wording.label(cause), "time", a.get(cause, 0.0), b.get(cause, 0.0))
 
 
@@ -146,10 +146,10 @@ def _buckets(a: Analysis, b: Analysis) -> Iterator[Row]:
     payload = pl.col("payload")
     weighted = (pl.col("efficiency") * payload).sum() / payload.filter(pl.col("efficiency").is_not_null()).sum()
     figures = (payload.median().alias("median"), payload.max().alias("max"), weighted.fill_nan(None))
-    median, largest, efficiency = zip(*(parameter_buckets(own).select(figures).row(0) for own in (a, b)), strict=True)
+    median, largest, efficiency = zip(*(parameter_buckets(side).select(figures).row(0) for side in (a, b)), strict=True)
     yield Row("Buckets", "median_bucket", "median bucket", "bytes", median[0], median[1], None)
     yield Row("Buckets", "largest_bucket", "largest bucket", "bytes", largest[0], largest[1], None)
-    moved = (None if own.traffic["payload"].has_nulls() else float(own.traffic["payload"].sum()) for own in (a, b))
+    moved = (None if side.traffic["payload"].has_nulls() else float(side.traffic["payload"].sum()) for side in (a, b))
     yield Row("Buckets", "payload", "payload a step", "bytes", next(moved), next(moved))
     # It rises on a slower link too, so higher is not always better.
     _, note = _speed_reading(a, b)
@@ -158,14 +158,14 @@ def _buckets(a: Analysis, b: Analysis) -> Iterator[Row]:
 
 def _speed_reading(a: Analysis, b: Analysis) -> tuple[Literal["higher"] | None, str]:
     """Whether a higher speed of single collectives is better, and what else it holds."""
-    for side, own in (("B", b), ("A", a)):
-        if own.transfer < SHARED_LINK * float(own.traffic["transfer"].sum()) and own.run.on_cpu:
+    for side, analysis in (("B", b), ("A", a)):
+        if analysis.transfer < SHARED_LINK * float(analysis.traffic["transfer"].sum()) and analysis.run.on_cpu:
             return None, f"collectives run side by side in {side}, and share the link"
     return "higher", _bound_note(a, b)
 
 
 def _bound_note(a: Analysis, b: Analysis) -> str:
-    return "may include waiting for peers" * any(own.traffic["transfer_is_bound"].any() for own in (a, b))
+    return "may include waiting for peers" * any(side.traffic["transfer_is_bound"].any() for side in (a, b))
 
 
 def _network(a: Analysis, b: Analysis) -> Iterator[Row]:
@@ -174,10 +174,10 @@ def _network(a: Analysis, b: Analysis) -> Iterator[Row]:
     yield Row("Network", "transfer", "all transfers", "time", a.transfer, b.transfer, note=_bound_note(a, b))
     good, note = _speed_reading(a, b)
     speeds = [_bandwidths(a), _bandwidths(b)]
-    several = len({use for own in speeds for use, _ in own}) > 1
+    several = len({use for side in speeds for use, _ in side}) > 1
     for use, kind in speeds[0] | speeds[1]:
         label = f"{wording.label(kind)} bandwidth{f', {use}' if several else ''}"
-        first, second = (own.get((use, kind)) for own in speeds)
+        first, second = (side.get((use, kind)) for side in speeds)
         yield Row("Network", f"bandwidth.{use}.{kind}", label, "bandwidth", first, second, good, note)
 
 
@@ -190,14 +190,14 @@ def _bandwidths(analysis: Analysis) -> dict[tuple[str, str], float]:
 
 
 def _memory(a: Analysis, b: Analysis) -> Iterator[Row]:
-    peaks = [own.memory_peaks for own in (a, b)]
-    first, second = (own[0].allocated if own else None for own in peaks)
+    peaks = [side.memory_peaks for side in (a, b)]
+    first, second = (side[0].allocated if side else None for side in peaks)
     note = "" if all(peaks) else "record with profile_memory=True"
     yield Row("Memory", "peak_allocated", "peak allocated", "bytes", first, second, note=note)
-    reserved = [max((peak.reserved for peak in own if peak.reserved), default=None) for own in peaks]
+    reserved = [max((peak.reserved for peak in side if peak.reserved), default=None) for side in peaks]
     if any(reserved):
         yield Row("Memory", "peak_reserved", "peak reserved", "bytes", reserved[0], reserved[1])
-    room = [min((peak.headroom for peak in own if peak.headroom is not None), default=None) for own in peaks]
+    room = [min((peak.headroom for peak in side if peak.headroom is not None), default=None) for side in peaks]
     if room != [None, None]:
         yield Row("Memory", "headroom", "headroom", "bytes", room[0], room[1], "higher")
     if a.peak_in_flight or b.peak_in_flight:
@@ -214,7 +214,7 @@ def moved_modules(a: Analysis, b: Analysis) -> tuple[Row, ...]:
     """By their exposed communication. A name that only one run has is a new grouping, and says nothing."""
     first, second = _module_times(a), _module_times(b)
     shared = first.keys() & second.keys()
-    first, second = ({name: own[name] for name in shared} for own in (first, second))
+    first, second = ({name: times[name] for name in shared} for times in (first, second))
     return _movers("Modules", first, second, a.times.span)
 
 
@@ -232,17 +232,17 @@ def _only_in(in_a: bool, in_b: bool) -> str:
 
 
 def _kernel_times(analysis: Analysis) -> dict[str, float]:
-    def own(work: pl.DataFrame) -> pl.DataFrame:
+    def by_name(work: pl.DataFrame) -> pl.DataFrame:
         kernels = work.filter(pl.col("role").is_in([Role.COMPUTE, Role.PACK, Role.COPY]))
         timed = kernels.select("name", "step", time=pl.col("end") - pl.col("start"))
         return analysis.typical.weigh(timed, "time").group_by("name").agg(pl.col("time").sum())
 
-    times = pl.concat(own(timeline.work) for timeline in analysis.run.ranks.values()).drop_nulls("name")
+    times = pl.concat(by_name(timeline.work) for timeline in analysis.run.ranks.values()).drop_nulls("name")
     name = pl.col("name").cast(pl.String).str.replace(COMPILED_GRAPH, "code of the compiled graphs")
     name = name.str.replace(NUMBERED_KERNEL, "${1}")
     return dict(times.group_by(name).agg(pl.col("time").sum() / len(analysis.run.ranks)).rows())
 
 
 def _module_times(analysis: Analysis) -> dict[str, float]:
-    named = analysis.typical.weigh(analysis.collectives.drop_nulls("module"), "exposed")
-    return dict(named.group_by("module").agg(pl.col("exposed").sum() / len(analysis.run.ranks)).rows())
+    by_module = analysis.typical.weigh(analysis.collectives.drop_nulls("module"), "exposed")
+    return dict(by_module.group_by("module").agg(pl.col("exposed").sum() / len(analysis.run.ranks)).rows())

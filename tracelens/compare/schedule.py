@@ -31,10 +31,10 @@ def prefetch_depth(analysis: Analysis) -> int | None:
     """The most gathers that were issued beyond one being awaited. None where no phase has two."""
     gathers = shown_step(analysis).filter(kind=Kind.ALL_GATHER, traffic=Traffic.FSDP).drop_nulls(["issued", "awaited"])
     depths = []
-    for own in gathers.partition_by("phase", "micro_batch"):
-        if len(own) > 1:
-            issued = np.searchsorted(np.sort(ints(own["issued"])), np.sort(ints(own["awaited"])), "right")
-            depths.append(int((issued - np.arange(1, len(own) + 1)).max()))
+    for sequence in gathers.partition_by("phase", "micro_batch"):
+        if len(sequence) > 1:
+            issued = np.searchsorted(np.sort(ints(sequence["issued"])), np.sort(ints(sequence["awaited"])), "right")
+            depths.append(int((issued - np.arange(1, len(sequence) + 1)).max()))
     return max(depths, default=None)
 
 
@@ -77,14 +77,14 @@ def _placed(analysis: Analysis) -> pl.DataFrame:
     for kind in sorted(analysis.typical.kinds, key=lambda kind: kind.collectives):
         kernels = timeline.work.filter(pl.col("ordinal").is_not_null(), role=Role.COMPUTE, step=kind.middle[0])
         launches = np.sort(ints(kernels["launch"].fill_null(kernels["start"])))
-        own = timeline.collectives.filter(step=kind.middle[0])
+        collectives = timeline.collectives.filter(step=kind.middle[0])
         count = max(len(launches), 1)
         parts.append(
-            own.select(
+            collectives.select(
                 pl.col("kind", "phase").cast(pl.String),
                 *(
                     pl.when(pl.col(name).is_not_null())
-                    .then(pl.Series(np.searchsorted(launches, ints(own[name].fill_null(0))) / count))
+                    .then(pl.Series(np.searchsorted(launches, ints(collectives[name].fill_null(0))) / count))
                     .alias(name)
                     for name in ("issued", "awaited")
                 ),

@@ -28,13 +28,13 @@ class Setting:
 def compare_settings(a: Analysis, b: Analysis) -> tuple[Setting, ...]:
     """Those that differ come first."""
     first, second = run_settings(a), run_settings(b)
-    found = [Setting(name, first.get(name, NOT_RECORDED), second.get(name, NOT_RECORDED)) for name in first | second]
+    settings = [Setting(name, first.get(name, NOT_RECORDED), second.get(name, NOT_RECORDED)) for name in first | second]
     for section in _CAPTURED:
-        own = captured(a, section), captured(b, section)
-        for name in sorted({*(own[0] or ()), *(own[1] or ())}):
-            values = (NOT_RECORDED if side is None else _text(side.get(name, DEFAULT)) for side in own)
-            found.append(Setting(name, next(values), next(values)))
-    return tuple(sorted(found, key=lambda setting: not setting.differs))
+        sides = captured(a, section), captured(b, section)
+        for name in sorted({*(sides[0] or ()), *(sides[1] or ())}):
+            values = (NOT_RECORDED if side is None else _text(side.get(name, DEFAULT)) for side in sides)
+            settings.append(Setting(name, next(values), next(values)))
+    return tuple(sorted(settings, key=lambda setting: not setting.differs))
 
 
 def run_settings(analysis: Analysis) -> dict[str, str]:

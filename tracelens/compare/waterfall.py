@@ -55,15 +55,17 @@ def waterfall(a: Analysis, b: Analysis, late_a: list[Straggler], late_b: list[St
         "host": after.host - before.host,
         "other": after.other - before.other,
     }
-    rest = after.exposed - before.exposed - changes["network"]
+    unexplained = after.exposed - before.exposed - changes["network"]
     if rescheduled:
-        changes["schedule"] = rest + after.packing - before.packing
+        changes["schedule"] = unexplained + after.packing - before.packing
     else:
         changes["compute"] += after.packing - before.packing
-        for part, share in _shares_of(rest, a, b, links, changes).items():
-            changes[part] += share * rest
+        for part, share in _shares_of(unexplained, a, b, links, changes).items():
+            changes[part] += share * unexplained
 
-    known = sum(max(link.time_a, link.time_b) for link in links.values()) >= COMPARABLE * min(a.transfer, b.transfer)
+    is_comparable = sum(max(link.time_a, link.time_b) for link in links.values()) >= COMPARABLE * min(
+        a.transfer, b.transfer
+    )
     bound = a.traffic["transfer_is_bound"].any() or b.traffic["transfer_is_bound"].any()
     words: dict[Part, tuple[str, str]] = {
         "schedule": ("schedule", rescheduled or "the same collectives in the same places"),
@@ -76,10 +78,10 @@ def waterfall(a: Analysis, b: Analysis, late_a: list[Straggler], late_b: list[St
         "host": ("host", _host_note(a, b, changes["host"])),
         "other": ("other", "exposed copies and unexplained time"),
     }
-    if rescheduled and not known:
+    if rescheduled and not is_comparable:
         changes["schedule"] += changes.pop("network")
         words["schedule"] = "schedule or network", f"{rescheduled}; the transfers cannot be compared by size"
-    if any(len(own.run.ranks) == 1 < own.run.world_size for own in (a, b)):
+    if any(len(side.run.ranks) == 1 < side.run.world_size for side in (a, b)):
         unseen = changes.pop("peers")
         changes["network" if "network" in changes else "schedule"] += unseen
     bars, level = [], a.times.span
@@ -94,10 +96,12 @@ def _clearly_changed(links: dict[Key, Link]) -> dict[Key, Link]:
     """The kinds of collective on one axis share its link, so they are judged together."""
     changed: dict[Key, Link] = {}
     for use in dict.fromkeys(use for use, _ in links):
-        own = {key: link for key, link in links.items() if key[0] == use and link.doubt < float("inf")}
-        fast, slow = sorted((sum(link.time_a for link in own.values()), sum(link.time_b for link in own.values())))
-        if slow - fast > CONTENTION * fast + sum(link.doubt for link in own.values()):
-            changed |= own
+        of_use = {key: link for key, link in links.items() if key[0] == use and link.doubt < float("inf")}
+        fast, slow = sorted(
+            (sum(link.time_a for link in of_use.values()), sum(link.time_b for link in of_use.values()))
+        )
+        if slow - fast > CONTENTION * fast + sum(link.doubt for link in of_use.values()):
+            changed |= of_use
     return changed
 
 
@@ -128,28 +132,28 @@ def _exposed_saving(analysis: Analysis, saved: pl.DataFrame) -> float:
 
 
 def _shares_of(
-    rest: float, a: Analysis, b: Analysis, links: dict[Key, Link], changes: dict[Part, float]
+    unexplained: float, a: Analysis, b: Analysis, links: dict[Key, Link], changes: dict[Part, float]
 ) -> dict[Part, float]:
     """With the schedule the same, exposure follows what else changed: longer compute, for one, hides more."""
-    hidden = max((own.times.comm - own.times.exposed_comm) / (own.times.compute or 1) for own in (a, b))
+    hidden = max((side.times.comm - side.times.exposed_comm) / (side.times.compute or 1) for side in (a, b))
     pushes: dict[Part, float] = {
-        "network": sum(move for link in links.values() if (move := link.time_b - link.time_a) * rest > 0),
+        "network": sum(move for link in links.values() if (move := link.time_b - link.time_a) * unexplained > 0),
         "compute": -changes["compute"] * hidden,
-        "peers": changes["peers"] if changes["peers"] * rest > 0 else -changes["peers"] * hidden,
+        "peers": changes["peers"] if changes["peers"] * unexplained > 0 else -changes["peers"] * hidden,
         "host": -changes["host"],
     }
-    along = {part: push for part, push in pushes.items() if push * rest > 0}
+    along = {part: push for part, push in pushes.items() if push * unexplained > 0}
     total = sum(along.values(), 0.0)
-    if abs(total) >= abs(rest):
+    if abs(total) >= abs(unexplained):
         return {part: push / total for part, push in along.items()}
-    return {**{part: push / rest for part, push in along.items()}, "other": 1 - total / rest}
+    return {**{part: push / unexplained for part, push in along.items()}, "other": 1 - total / unexplained}
 
 
 def _network_note(links: dict[Key, Link], changed: dict[Key, Link], cost: float) -> str:
     if not changed:
         return "no clear change in what the same traffic takes" if links else "no traffic to compare"
     moves = {key: link.time_b - link.time_a for key, link in changed.items()}
-    key = max(moves, key=lambda own: (moves[own] * cost > 0, abs(moves[own])))
+    key = max(moves, key=lambda candidate: (moves[candidate] * cost > 0, abs(moves[candidate])))
     kind, link = key[1], changed[key]
     if abs(link.time_b / link.time_a - 1) < 0.02:
         return "the same traffic takes the same time"
@@ -170,9 +174,9 @@ def _compute_note(before: Ledger, after: Ledger, cost: float, stragglers: bool) 
 def _peers_note(a: list[Straggler], b: list[Straggler]) -> str:
     late = []
     for side, stragglers in (("A", a), ("B", b)):
-        if found := [straggler for straggler in stragglers if not straggler.occasional]:
-            who = "a different rank each step" if found[0].rotating else f"rank {found[0].rank}"
-            late.append(f"{who} is late in {side}{f' ({found[0].doing})' if found[0].doing else ''}")
+        if persistent := [straggler for straggler in stragglers if not straggler.occasional]:
+            who = "a different rank each step" if persistent[0].rotating else f"rank {persistent[0].rank}"
+            late.append(f"{who} is late in {side}{f' ({persistent[0].doing})' if persistent[0].doing else ''}")
     return "; ".join(late) or "no one rank is late"
 
 

@@ -96,9 +96,9 @@ def crosscheck(analysis: Analysis, ranks: Sequence[int] = ()) -> Crosscheck:
         raise TracelensError(f"{run.label}: is a CPU run, and HolisticTraceAnalysis measures only GPU kernels")
     if absent := sorted(set(ranks) - set(run.ranks)):
         raise TracelensError(f"{run.label}: has no {units.ranks(absent)}, only {units.ranks(list(run.ranks))}")
-    chosen = sorted(set(ranks)) or list(run.ranks)[:DEFAULT_RANKS]
+    checked_ranks = sorted(set(ranks)) or list(run.ranks)[:DEFAULT_RANKS]
     checks, warnings, hta_version = [], [], ""
-    for rank in chosen:
+    for rank in checked_ranks:
         try:
             result = _run_hta(run.ranks[rank])
         except TracelensError as error:
@@ -108,8 +108,10 @@ def crosscheck(analysis: Analysis, ranks: Sequence[int] = ()) -> Crosscheck:
         checks.append(_account(analysis, rank, result))
     if not checks:
         raise TracelensError(warnings[0])
-    if not ranks and len(chosen) < len(run.ranks):
-        warnings.append(f"Only the first {len(chosen)} of {len(run.ranks):,} ranks are checked; --rank picks others.")
+    if not ranks and len(checked_ranks) < len(run.ranks):
+        warnings.append(
+            f"Only the first {len(checked_ranks)} of {len(run.ranks):,} ranks are checked; --rank picks others."
+        )
     return Crosscheck(hta_version, tuple(checks), tuple(warnings))
 
 

@@ -53,12 +53,12 @@ def _figures(trace: Any) -> dict[str, float | None]:
     events = trace.traces[0]
     times = {"ts": events["ts"] - events["ts"].min(), "dur": events["dur"]}
     trace.traces[0] = events.assign(
-        **{name: (own.astype(float) * 1000).round().astype(int) for name, own in times.items()}
+        **{name: (column.astype(float) * 1000).round().astype(int) for name, column in times.items()}
     )
     breakdown = BreakdownAnalysis.get_temporal_breakdown(trace, visualize=False).iloc[0]
     overlap = float(CommunicationAnalysis.get_comm_comp_overlap(trace, visualize=False)["comp_comm_overlap_pctg"][0])
     names = {"span": "kernel", "compute": "compute", "non_compute": "non_compute", "idle": "idle"}
-    figures = {ours: float(breakdown[f"{theirs}_time(us)"]) for ours, theirs in names.items()}
+    figures = {name: float(breakdown[f"{hta_name}_time(us)"]) for name, hta_name in names.items()}
     return {**figures, "overlap": overlap / 100 if math.isfinite(overlap) else None}
 
 

@@ -54,9 +54,9 @@ def plan_behind(model: "torch.nn.Module | None", options: Mapping[str, Any]) -> 
         if module in _on_models:
             return _on_models[module]
     in_force = [
-        (plan, asked)
-        for plan, asked in _as_options
-        if asked and all(options.get(name) == asked[name] for name in asked)
+        (plan, requested)
+        for plan, requested in _as_options
+        if requested and all(options.get(name) == asked[name] for name in asked)
     ]
     return max(reversed(in_force), key=lambda entry: len(entry[1]))[0] if in_force else None
 

@@ -20,24 +20,24 @@ def compile_options(plan: PlanSource) -> dict[str, Any]:
 
     model = torch.compile(model, options=tracelens.compile_options("plan.json"))
     """
-    chosen = as_plan(plan)
-    if chosen.flavour is not Flavour.SIMPLE_FSDP:
-        is_fsdp2 = chosen.flavour in (Flavour.FSDP2, Flavour.FSDP2_COMPILED)
+    checked_plan = as_plan(plan)
+    if checked_plan.flavour is not Flavour.SIMPLE_FSDP:
+        is_fsdp2 = checked_plan.flavour in (Flavour.FSDP2, Flavour.FSDP2_COMPILED)
         remedy = "use tracelens.apply_fsdp2" if is_fsdp2 else "paste the lines that `tracelens recommend` prints"
-        raise TracelensError(f"the plan is for {chosen.flavour}, whose collectives are not compiled; {remedy}")
-    if chosen.schedule is not None:
-        return _exact_options(chosen)
-    if problem := _without_effect(chosen):
+        raise TracelensError(f"the plan is for {checked_plan.flavour}, whose collectives are not compiled; {remedy}")
+    if checked_plan.schedule is not None:
+        return _exact_options(checked_plan)
+    if problem := _without_effect(checked_plan):
         warnings.warn(f"tracelens: {problem}", stacklevel=2)
 
-    options = inductor_options(chosen)
-    if chosen.reshard_after_forward is not None:
-        _add_pass(options, "joint_custom_post_pass", ReshardPass(chosen))
-    if chosen.reduce_dtype is not None:
-        _add_pass(options, "post_grad_custom_post_pass", ReduceDtypePass(chosen))
-    if needs_bucket_pass(chosen):
-        _add_pass(options, "post_grad_custom_post_pass", BucketPass(chosen))
-    applied.note_options(chosen, options)
+    options = inductor_options(checked_plan)
+    if checked_plan.reshard_after_forward is not None:
+        _add_pass(options, "joint_custom_post_pass", ReshardPass(checked_plan))
+    if checked_plan.reduce_dtype is not None:
+        _add_pass(options, "post_grad_custom_post_pass", ReduceDtypePass(checked_plan))
+    if needs_bucket_pass(checked_plan):
+        _add_pass(options, "post_grad_custom_post_pass", BucketPass(checked_plan))
+    applied.note_options(checked_plan, options)
     return options
 
 

@@ -145,8 +145,8 @@ class _GarbageCollectionSpans:
 def _global_rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return int(torch.distributed.get_rank())
-    given = os.environ.get("RANK", "")
-    return int(given) if given.isdecimal() else 0
+    variable = os.environ.get("RANK", "")
+    return int(variable) if variable.isdecimal() else 0
 
 
 def _write(profiler: "torch.profiler.profile", facts: bytes, target: Path) -> None:

@@ -57,8 +57,8 @@ def impose(graph: Graph, schedule: Schedule, copy_mode: CopyMode) -> int | None:
 
 def planned_bucket(collective: Node) -> int | None:
     """The number of the bucket that `impose` made this collective for."""
-    named = _BUCKET_NUMBER.fullmatch(collective.name)
-    return int(named[1]) if named else None
+    numbered = _BUCKET_NUMBER.fullmatch(collective.name)
+    return int(numbered[1]) if numbered else None
 
 
 def _mergeable(index: int, bucket: Bucket, members: Members) -> list[Node]:

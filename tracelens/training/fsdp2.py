@@ -25,24 +25,26 @@ def apply_fsdp2(model: Module, plan: PlanSource, **fully_shard_options: Any) -> 
     It takes the place of the script's `fully_shard` calls, and passes the keywords on to each. On a model that is
     sharded already it sets prefetching and resharding only. If the plan does not fit, the model is left untouched.
     """
-    chosen = as_plan(plan)
-    if chosen.flavour not in (Flavour.FSDP2, Flavour.FSDP2_COMPILED):
-        remedy = "; use tracelens.compile_options" if chosen.flavour is Flavour.SIMPLE_FSDP else ""
-        raise TracelensError(f"the plan is for {chosen.flavour}, not FSDP2{remedy}")
-    groups = _groups_in_forward_order(model, chosen)
-    unsharded = _still_to_shard(model, groups, chosen)
-    if chosen.bucket_mb is not None and not chosen.module_groups:
+    checked_plan = as_plan(plan)
+    if checked_plan.flavour not in (Flavour.FSDP2, Flavour.FSDP2_COMPILED):
+        remedy = "; use tracelens.compile_options" if checked_plan.flavour is Flavour.SIMPLE_FSDP else ""
+        raise TracelensError(f"the plan is for {checked_plan.flavour}, not FSDP2{remedy}")
+    groups = _groups_in_forward_order(model, checked_plan)
+    unsharded = _still_to_shard(model, groups, checked_plan)
+    if checked_plan.bucket_mb is not None and not checked_plan.module_groups:
         warnings.warn("tracelens: `bucket_mb` has no effect: FSDP2's buckets are its `module_groups`", stacklevel=2)
-    if left := _blocks_left_to_the_root(model, unsharded):
+    if blocks := _blocks_left_to_the_root(model, unsharded):
         warnings.warn(
-            f"tracelens: the plan leaves out {left[0]!r} ({count(len(left), 'such block')} in all), so the root "
+            f"tracelens: the plan leaves out {blocks[0]!r} ({count(len(blocks), 'such block')} in all), so the root "
             "gathers it and keeps it for the whole step; was the plan made for a smaller model?",
             stacklevel=2,
         )
 
-    if chosen.reduce_dtype is not None:
+    if checked_plan.reduce_dtype is not None:
         policy = fully_shard_options.get("mp_policy") or MixedPrecisionPolicy()
-        fully_shard_options["mp_policy"] = dataclasses.replace(policy, reduce_dtype=getattr(torch, chosen.reduce_dtype))
+        fully_shard_options["mp_policy"] = dataclasses.replace(
+            policy, reduce_dtype=getattr(torch, checked_plan.reduce_dtype)
+        )
     # Children before their parents, or the parent would take their parameters.
     position = {module: index for index, module in enumerate(model.modules())}
     for group in sorted(unsharded, key=lambda group: -max(position[module] for module in group)):
@@ -50,13 +52,13 @@ def apply_fsdp2(model: Module, plan: PlanSource, **fully_shard_options: Any) -> 
     if not isinstance(model, FSDPModule):
         fully_shard(model, **fully_shard_options)
 
-    if chosen.reshard_after_forward is not None:
+    if checked_plan.reshard_after_forward is not None:
         for module in model.modules():
             if module is not model and isinstance(module, FSDPModule):
-                module.set_reshard_after_forward(chosen.reshard_after_forward, recurse=False)
-    if depth := chosen.prefetch or int(chosen.reorder):
+                module.set_reshard_after_forward(checked_plan.reshard_after_forward, recurse=False)
+    if depth := checked_plan.prefetch or int(checked_plan.reorder):
         _prefetch([group[0] for group in groups], depth)
-    applied.note_model(chosen, model)
+    applied.note_model(checked_plan, model)
     return model
 
 
@@ -66,11 +68,11 @@ def _groups_in_forward_order(model: Module, plan: Plan) -> list[list[Module]]:
     for name, module in model.named_modules():
         modules.setdefault(plain_name(name), module)  # a wrapper comes before what it wraps
     group_of = {name: group for group in plan.module_groups for name in group}
-    named = dict.fromkeys(group_of.get(name, (name,)) for name in (*plan.prefetch_order, *group_of))
-    if missing := [name for group in named for name in group if plain_name(name) not in modules]:
+    ordered_groups = dict.fromkeys(group_of.get(name, (name,)) for name in (*plan.prefetch_order, *group_of))
+    if missing := [name for group in ordered_groups for name in group if plain_name(name) not in modules]:
         raise TracelensError(f"the plan names the module {missing[0]!r}, which {type(model).__name__} does not have")
-    if named:
-        return [[modules[plain_name(name)] for name in group] for group in named]
+    if ordered_groups:
+        return [[modules[plain_name(name)] for name in group] for group in ordered_groups]
     sharded = [module for module in model.modules() if module is not model and isinstance(module, FSDPModule)]
     if not sharded:
         raise TracelensError("the plan names no modules; call fully_shard on the blocks first, then apply_fsdp2")
@@ -82,9 +84,9 @@ def _groups_in_forward_order(model: Module, plan: Plan) -> list[list[Module]]:
 
 def _still_to_shard(model: Module, groups: list[list[Module]], plan: Plan) -> list[list[Module]]:
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    taken = {inner for module in sharded for inner in module.modules()}
+    already_sharded = {inner for module in sharded for inner in module.modules()}
     unsharded = [group for group in groups if not _is_one_bucket(group)]
-    if any(module in taken for group in unsharded for module in group) or (sharded and plan.reduce_dtype):
+    if any(module in already_sharded for group in unsharded for module in group) or (sharded and plan.reduce_dtype):
         raise TracelensError(
             "the plan changes the buckets or the reduction dtype of a model that is sharded already; "
             "call apply_fsdp2 in place of fully_shard"
@@ -100,12 +102,12 @@ def _blocks_left_to_the_root(model: Module, unsharded: list[list[Module]]) -> li
     planned = {module for group in unsharded for module in group}
     buckets = planned | {module for module in model.modules() if isinstance(module, FSDPModule)}
     covered = {inner for module in buckets for inner in module.modules()}
-    left = set()
+    uncovered = set()
     for container in model.modules():
         if isinstance(container, torch.nn.ModuleList | torch.nn.ModuleDict | torch.nn.Sequential):
             classes = {type(child) for child in container.children() if child in planned}
-            left |= {child for child in container.children() if type(child) in classes and child not in covered}
-    return [plain_name(name) for name, module in model.named_modules() if module in left]
+            uncovered |= {child for child in container.children() if type(child) in classes and child not in covered}
+    return [plain_name(name) for name, module in model.named_modules() if module in uncovered]
 
 
 def _is_one_bucket(group: list[Module]) -> bool:

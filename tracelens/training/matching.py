@@ -38,8 +38,10 @@ def match(schedule: Schedule, traced: GraphSchedule) -> Match:
             except PlanMismatch as mismatch:
                 causes.append(mismatch.cause)
     if not matches:
-        known = "; ".join(dict.fromkeys(_counts(planned) for planned in schedule.graphs))
-        raise PlanMismatch(causes[0] if causes else f"it has {_counts(traced)}, and the plan's graphs have {known}")
+        planned_counts = "; ".join(dict.fromkeys(_counts(planned) for planned in schedule.graphs))
+        raise PlanMismatch(
+            causes[0] if causes else f"it has {_counts(traced)}, and the plan's graphs have {planned_counts}"
+        )
 
     shared = [len(_names(schedule.graphs[candidate.number]) & _names(traced)) for candidate in matches]
     best = [candidate for candidate, names in zip(matches, shared, strict=True) if names == max(shared)]
@@ -98,7 +100,7 @@ def _check_sizes(operation: Operation, unit: Sequence[int], expected: Sequence[M
     if sorted(expected[member].elements for member in unit) == sorted(member.elements for member in paired):
         return
     member, present = next(
-        both for both in zip(unit, paired, strict=True) if expected[both[0]].elements != both[1].elements
+        pair for pair in zip(unit, paired, strict=True) if expected[pair[0]].elements != pair[1].elements
     )
     label = f" ({present.name})" if present.name else ""
     raise PlanMismatch(

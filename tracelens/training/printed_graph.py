@@ -71,9 +71,9 @@ def _read_body(graph: Graph, module: ast.ClassDef, inputs: list[Any], name: str 
 
 
 def _target(function: ast.expr) -> Any:
-    if not (named := _OPERATOR.fullmatch(ast.unparse(function))):
+    if not (qualified := _OPERATOR.fullmatch(ast.unparse(function))):
         return _other_call
-    return operator.attrgetter(".".join(named.groups()))(torch.ops)
+    return operator.attrgetter(".".join(qualified.groups()))(torch.ops)
 
 
 def _other_call(*_args: object, **_kwargs: object) -> None:

@@ -53,8 +53,8 @@ def graph_record(graph: Graph, steps: list[Step], around: Surroundings, traced: 
     nodes: list[CollectiveNode | WaitNode | ComputeNode] = []
     for step in steps:
         if step.what == "collective":
-            held = [seats[part] for part in parts[step.node] if part in seats]
-            operation, positions = held[0][0] if held else None, tuple(seat for _, seat in held)
+            member_seats = [seats[part] for part in parts[step.node] if part in seats]
+            operation, positions = member_seats[0][0] if member_seats else None, tuple(seat for _, seat in member_seats)
             nodes.append(msgspec.structs.replace(described[step.node], operation=operation, members=positions))
         elif step.what == "wait":
             nodes.append(WaitNode(numbers[step.node]))

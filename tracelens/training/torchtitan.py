@@ -38,20 +38,20 @@ def apply_torchtitan(config: Any, plan: PlanSource | None = None) -> Any:
     Without a plan the training step stays as it is. Call it last, before the trainer is built from `config`, which it
     changes in place and returns.
     """
-    chosen = None if plan is None else as_plan(plan)
-    if obstacle := _obstacle(config) or (chosen and _plan_obstacle(chosen, config)):
+    checked_plan = None if plan is None else as_plan(plan)
+    if obstacle := _obstacle(config) or (checked_plan and _plan_obstacle(checked_plan, config)):
         raise TracelensError(f"apply_torchtitan: {obstacle}")
     from torchtitan.experiments.graph_trainer import passes, registry
 
-    if chosen and chosen.reshard_after_forward is not None:
-        config.parallelism.fsdp_reshard_after_forward = "always" if chosen.reshard_after_forward else "never"
-    if chosen and chosen.reduce_dtype is not None:
-        config.training.mixed_precision_reduce = chosen.reduce_dtype
+    if checked_plan and checked_plan.reshard_after_forward is not None:
+        config.parallelism.fsdp_reshard_after_forward = "always" if checked_plan.reshard_after_forward else "never"
+    if checked_plan and checked_plan.reduce_dtype is not None:
+        config.training.mixed_precision_reduce = checked_plan.reduce_dtype
     # The user's own pipeline is kept, and a second call replaces the first.
     previous = config.compile.pass_pipeline
     base = registry.PASS_PIPELINE_REGISTRY.get(previous, passes.construct_default_graph_passes)
     name = f"{PIPELINE}-{len(registry.PASS_PIPELINE_REGISTRY)}"
-    registry.register_pass_pipeline(name)(_Pipeline(base.base if isinstance(base, _Pipeline) else base, chosen))
+    registry.register_pass_pipeline(name)(_Pipeline(base.base if isinstance(base, _Pipeline) else base, checked_plan))
     for hooks in (getattr(registry, kind, {}) for kind in ("POST_INIT_HOOKS", "PRE_TRAIN_STEP_HOOKS")):  # 0.3.0's
         if previous in hooks:
             hooks[name] = hooks[previous]

@@ -40,14 +40,14 @@ class Tuner:
     def __init__(
         self,
         folder: Path,
-        wanted: Tuning,
+        requested: Tuning,
         limits: Limits,
         on_progress: Callable[[str, int, int], None] = lambda title, done, total: None,
         on_trial: Callable[[Trial], None] = lambda trial: None,
     ) -> None:
         self._folder, self._limits = folder.expanduser().absolute(), limits
         self._on_progress, self._on_trial = on_progress, on_trial
-        self.tuning = _resumed(self._folder, wanted)
+        self.tuning = _resumed(self._folder, requested)
         self._deadline = time.monotonic() + 60 * (limits.minutes or math.inf)
 
     def waiting(self) -> list[Candidate]:
@@ -124,16 +124,16 @@ class Tuner:
             (self._folder / BEST).unlink(missing_ok=True)
 
 
-def _resumed(folder: Path, wanted: Tuning) -> Tuning:
+def _resumed(folder: Path, requested: Tuning) -> Tuning:
     if not is_tuning(folder):
         if folder.exists() and (not folder.is_dir() or any(path.name != ".lock" for path in folder.iterdir())):
             raise TracelensError(f"{folder}: is not an empty folder, and holds no tuning; choose another")
-        return wanted
+        return requested
     stored = read_tuning(folder)
     if not stored.baselines:
-        return wanted
+        return requested
     for name, label in (("command", "command"), ("plan", "--plan"), ("skip", "--skip"), ("steps", "--steps")):
-        if getattr(stored, name) != getattr(wanted, name):
+        if getattr(stored, name) != getattr(requested, name):
             raise TracelensError(
                 f"{folder}: holds a tuning with another {label}; repeat that, or choose another folder"
             )

@@ -106,16 +106,18 @@ def stepped_parameters(optimizers: Iterable[Any]) -> list["torch.Tensor"]:
 
 
 def live_modules() -> list["torch.nn.Module"]:
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), torch.nn.Module)]
+    return [instance for instance in gc.get_objects() if issubclass(type(instance), torch.nn.Module)]
 
 
 def find_model(parameters: list["torch.Tensor"]) -> "torch.nn.Module | None":
     """The outermost module that holds most of them."""
-    wanted, modules = set(map(id, parameters)), [module for module in live_modules() if "_modules" in vars(module)]
+    optimized, modules = set(map(id, parameters)), [module for module in live_modules() if "_modules" in vars(module)]
     children = {id(child) for module in modules for child in module._modules.values()}
-    held = {
-        module: sum(id(tensor) in wanted for tensor in module.parameters())
+    parameters_held = {
+        module: sum(id(tensor) in optimized for tensor in module.parameters())
         for module in modules
         if id(module) not in children
     }
-    return max((module for module in held if held[module]), key=held.__getitem__, default=None)
+    return max(
+        (module for module in parameters_held if parameters_held[module]), key=parameters_held.__getitem__, default=None
+    )

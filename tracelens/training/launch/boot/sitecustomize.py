@@ -51,10 +51,10 @@ def tell(name: str) -> None:
 
 
 def run_the_users_own() -> None:
-    ours = sys.modules.pop("sitecustomize")
+    this_module = sys.modules.pop("sitecustomize")
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != HERE]
     if importlib.util.find_spec("sitecustomize") is None:
-        sys.modules["sitecustomize"] = ours
+        sys.modules["sitecustomize"] = this_module
     else:
         importlib.import_module("sitecustomize")
 
