@@ -56,7 +56,7 @@ def plan_behind(model: "torch.nn.Module | None", options: Mapping[str, Any]) -> 
     in_force = [
         (plan, requested)
         for plan, requested in _as_options
-        if requested and all(options.get(name) == asked[name] for name in asked)
+        if requested and all(options.get(name) == requested[name] for name in requested)
     ]
     return max(reversed(in_force), key=lambda entry: len(entry[1]))[0] if in_force else None
 
