@@ -79,6 +79,41 @@ class Picture:
     otherwise: "Block | None" = None
 
 
+class Series(NamedTuple):
+    label: str
+    mark: Mark  # for its colour
+    xs: Sequence[float]  # ascending
+    ys: Sequence[float | None]  # None where there is no value
+    band: Sequence[tuple[float, float]] = ()  # the low and the high end of a range, for each x
+
+
+class Marked(NamedTuple):
+    """A point of a chart that the legend names."""
+
+    label: str
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A few series over the same axes. One without a value is left out of a page."""
+
+    title: str
+    x_title: str
+    y_title: str
+    series: Sequence[Series]
+    y_text: Callable[[float], str]
+    x_text: Callable[[float], str] = "{:,.0f}".format
+    log_x: bool = False
+    from_zero: bool = False
+    marked: Sequence[Marked] = ()
+    note: str = ""
+
+    def __bool__(self) -> bool:
+        return any(y is not None for series in self.series for y in series.ys)
+
+
 class Appendix(NamedTuple):
     """A long table. HTML folds it away, and the other outputs leave it out."""
 
@@ -95,7 +130,7 @@ class Section:
 
 Block = (
     Heading | Lead | Paragraph | Warnings | Facts | Code | Partition | Entry | Waterfall | Picture | Appendix | Section
-    | Sheet[Any]
+    | Chart | Sheet[Any]
 )  # fmt: skip
 Page = list[Block]
 

@@ -8,6 +8,7 @@ from tracelens.model import units
 from tracelens.model.version import __version__
 from tracelens.report import blocks, palette
 from tracelens.report.pictures import axes
+from tracelens.report.pictures.chart import in_svg
 from tracelens.report.sheets import last_number, shorten
 
 
@@ -36,6 +37,7 @@ def _environment() -> Environment:
         "short": shorten,
         "code": lambda snippet: "\n".join(map(units.printable, snippet.split("\n"))),
         "kind": lambda block: type(block).__name__,
+        "in_svg": in_svg,
         "last_number": last_number,
     }
     environment.globals |= {

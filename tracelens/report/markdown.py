@@ -7,6 +7,7 @@ from typing import Any
 from tracelens.model.units import percent, printable
 from tracelens.model.version import __version__
 from tracelens.report import blocks
+from tracelens.report.pictures.chart import in_lines
 from tracelens.report.sheets import LONGEST_NAME, Line, Sheet, Style, line, numbers, sheet, shorten
 
 MOST_WARNINGS = 8
@@ -59,6 +60,9 @@ def _written(block: blocks.Block) -> Iterator[str]:
                 yield from (f"<details><summary>{escape(title)}</summary>", *body, "</details>")
             else:
                 yield from (title and f"### {escape(title)}", *body)
+        case blocks.Chart(title=title, note=note):
+            plot = "\n".join("".join(text for text, _ in row).rstrip() for row in in_lines(block))
+            yield from (f"#### {escape(title)}", _code(plot, "text"), escape(note))
         case Sheet():
             yield from _table(block)
 
@@ -90,9 +94,9 @@ def _cell(text: str, style: Style, row: Line) -> str:
     return f"**{escape(text)}**" if row.tone in ("heading", "total") and style != "remark" else escape(text)
 
 
-def _code(source: str) -> str:
+def _code(source: str, language: str = "python") -> str:
     code = "\n".join(map(printable, source.split("\n")))
-    return f"{(fence := _ticks(code, 3))}python\n{code}\n{fence}"
+    return f"{(fence := _ticks(code, 3))}{language}\n{code}\n{fence}"
 
 
 def _name(text: str) -> str:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from tracelens.model.units import percent, printable
 from tracelens.report import blocks, palette
+from tracelens.report.pictures.chart import in_lines
 from tracelens.report.sheets import Bar, Sheet, last_number, shorten
 
 PARTITION_WIDTH, BAR_WIDTH, WATERFALL_WIDTH = 60, 12, 24
@@ -69,6 +70,13 @@ def _drawn(block: blocks.Block) -> Iterator[RenderableType]:
             yield from _entry(block)
         case blocks.Waterfall(sheet, spans):
             yield from _table(sheet, [_fall(*span, line.tone) for span, line in zip(spans, sheet.lines, strict=True)])
+        case blocks.Chart(title=title, note=note):
+            *plot, legend = in_lines(block)
+            yield plain(title, "bold")
+            yield from (Text.assemble(*row, no_wrap=True, overflow="crop") for row in plot)
+            yield Text.assemble(*legend)
+            if note:
+                yield plain(note, "dim")
         case Sheet():
             yield from _table(block, [_bar(line.bar, BAR_WIDTH) for line in block.lines] if block.bar else ())
 

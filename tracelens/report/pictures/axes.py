@@ -1,6 +1,7 @@
 """Scales and their ticks."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -71,3 +72,27 @@ def area(heights: Floats) -> str:
     changes = np.flatnonzero(np.diff(levels, prepend=LEVELS))
     outline = "".join(f"H{column}V{levels[column]}" for column in changes)
     return f"M0 {LEVELS}{outline}H{len(levels)}V{LEVELS}Z" if outline else ""
+
+
+def round_ticks(low: float, high: float, most: int, unit: float = 1) -> list[float]:
+    """At most about `most` round multiples of `unit`."""
+    if high <= low:
+        return [low]
+    least = (high - low) / unit / max(most, 1)
+    power = 10.0 ** math.floor(math.log10(least))
+    step = unit * next(power * factor for factor in (1, 2, 2.5, 5, 10) if power * factor >= least)
+    return [step * at for at in range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)]
+
+
+def ticks_across(low: float, high: float, logarithmic: bool, most: float) -> list[float]:
+    """Powers of two, or round whole numbers."""
+    if not logarithmic:
+        return [tick for tick in round_ticks(low, high, int(most)) if tick == round(tick)]
+    first, last = math.log2(low), math.log2(high)
+    stride = max(math.ceil((last - first) / most - 1e-9), 1)
+    return [2.0**power for power in range(math.ceil(first), math.floor(last) + 1, stride)]
+
+
+def short(figure: str) -> str:
+    """ "2.50 ms" as "2.5 ms", for an axis."""
+    return re.sub(r"\.0+\b|(?<=\.\d)0\b", "", figure)

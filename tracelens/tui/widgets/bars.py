@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from textual.app import active_app  # type: ignore[attr-defined]
 from textual.content import Content
 
 from tracelens.model.units import printable
 from tracelens.report import palette
+from tracelens.report.pictures.cell_plot import Pen
 
 MUTED = "$text-muted"
 _SOLID = "▆"  # lower than a cell, so that the bars of neighbouring rows stay apart
@@ -17,11 +17,7 @@ _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[mµn]?s|[KMG]iB|B|[MG]B/s)\b)")
 _GLUE = "\uf8ff"  # Textual would break at a no-break space
 
 
-class Ink(NamedTuple):
-    label: str
-    glyph: str
-    style: str
-
+class Ink(Pen):
     def __call__(self, cells: int = 1) -> Content:
         """A fill is solid where there is colour. Where there is none, its glyph tells it from the others."""
         if active_app.get().no_color:

@@ -9,10 +9,10 @@ from tracelens.analysis import Analysis
 from tracelens.analysis.costmodel import Fit
 from tracelens.model import units
 from tracelens.model.units import bandwidth, count, duration, percent, size
+from tracelens.report.pictures.cell_plot import CellPlot, Series
 from tracelens.report.sheets import Row
 from tracelens.tui.widgets.bars import Ink, muted, plain
 from tracelens.tui.widgets.figures import one_unit, transfer_time
-from tracelens.tui.widgets.plot import Chart, Series
 
 Fact = tuple[str, Content | str]
 
@@ -90,7 +90,7 @@ def fit_facts(fit: Fit | None) -> list[Fact]:
     return [*found, ("basis", Content.assemble(basis, muted(one_unit(f"; {seen}{bound}"))))]
 
 
-def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> Chart | None:
+def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> CellPlot | None:
     """The selected bucket among those of its axis and kind."""
     alike = buckets.filter(
         pl.col("payload") > 0, pl.col("bus_bandwidth").is_not_null(), axis=selected["axis"], kind=selected["kind"]
@@ -109,7 +109,7 @@ def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> Ch
         curves.append(Series(Ink("fit" if fit.basis == "fitted" else "assumed", "⠒", "$hidden"), along, fitted))
         top = max(top, min(high[-1], 1.5 * fitted[-1]))
     own = alike.filter(bucket=selected["bucket"])
-    return Chart(
+    return CellPlot(
         x_title="payload",
         sizes=sizes,
         values=(0, top * 1.05 or 1),

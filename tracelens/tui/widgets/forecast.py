@@ -7,9 +7,9 @@ from textual.content import Content
 from tracelens.advice.budget import Budget
 from tracelens.model.intervals import Intervals
 from tracelens.model.units import MIB, duration, percent, signed_size, size
+from tracelens.report.pictures.cell_plot import CellPlot, Series
 from tracelens.tui.widgets.bars import Ink, flow, muted, plain, wrapped
 from tracelens.tui.widgets.figures import one_unit, replay_error
-from tracelens.tui.widgets.plot import Chart, Series
 from tracelens.whatif import Edit, Prediction
 
 
@@ -57,7 +57,7 @@ def outcome_lines(forecast: Forecast, width: int) -> list[Content]:
     return lines
 
 
-def sweep_chart(curve: list[Prediction], forecast: Forecast, lower_bound: float | None) -> Chart:
+def sweep_chart(curve: list[Prediction], forecast: Forecast, lower_bound: float | None) -> CellPlot:
     """`curve` is the forecast's schedule at each bucket size."""
     prediction, measured = forecast.prediction, forecast.prediction.measured
 
@@ -79,7 +79,7 @@ def sweep_chart(curve: list[Prediction], forecast: Forecast, lower_bound: float 
         times.append(prediction.predicted)
         points.append(Series(Ink("chosen", "◆", "bold $foreground"), caps[-1:], times[-1:]))
     margin = max(max(times) - min(times), 0.1 * measured) * 0.08
-    return Chart(
+    return CellPlot(
         x_title="bucket size",
         sizes=(min(caps) / 1.3, max(caps) * 1.3),
         values=(max(min(times) - margin, 0), max(times) + margin),
