@@ -78,42 +78,43 @@ def test_a_step_that_does_not_replay_has_no_path(diagnose):
         diagnosis.critical_path(7)
 
 
-def shortened(graph, intervals, share):
-    """The kernels that end within `intervals` take that share of their time."""
-    ends = ints(graph.recorded.stream["end"])
-    return replace(graph, runs=graph.runs * np.where(intervals.within(ends - 1, ends) > 0, share, 1))
+def shortened(graph, segments, on_path):
+    """A thousandth off the kernels and the transfers that are on the path, or off those that are not."""
+    segments = segments.filter(rank=graph.rank)
+
+    def factors(rows, *kinds):
+        working, ends = Intervals.of(segments.filter(pl.col("kind").is_in(kinds))), ints(rows["end"])
+        return np.where((working.within(ends - 1, ends) > 0) == on_path, 0.999, 1)
+
+    runs = graph.runs * factors(graph.recorded.stream, "compute", "copy", *["host"] * graph.inline)
+    shares = zip(graph.transfers, factors(graph.recorded.transfers, "communication"), strict=True)
+    transfers = [replace(transfer, duration=transfer.duration * share) for transfer, share in shares]
+    return replace(graph, runs=runs, transfers=transfers)
 
 
 def check_by_simulation(diagnosis):
-    """How much of the time that is taken off the kernels comes off the step: for those on the path, and the rest."""
+    """The step's gains, in thousandths: 1 and 0 for a true path."""
     path, graphs = diagnosis.critical_path(), diagnosis.predictor.recording.graphs()
     assert list(path.segments["start"][1:]) == list(path.segments["end"][:-1])
     assert path.length == pytest.approx(diagnosis.analysis.times.span, rel=0.05)
-    on_path = {
-        graph.rank: Intervals.of(path.segments.filter(pl.col("kind") != "host", rank=graph.rank)) for graph in graphs
-    }
-    whole = Intervals.between(-(2**60), 2**60)
     before = Simulation(graphs).step
-
-    def gain(chosen):
-        edited = [shortened(graph, chosen(graph.rank), 0.99) for graph in graphs]
-        removed = sum(graph.runs.sum() - other.runs.sum() for graph, other in zip(graphs, edited, strict=True))
-        return (before - Simulation(edited).step) / removed
-
-    return gain(on_path.get), gain(lambda rank: whole - on_path[rank])
+    on_path, with_slack = (
+        (before - Simulation([shortened(graph, path.segments, side) for graph in graphs]).step) / (0.001 * before)
+        for side in (True, False)
+    )
+    return on_path, with_slack
 
 
 @pytest.mark.parametrize("name", ["unbucketed", "bucketed"])
 def test_only_work_on_the_path_shortens_a_recorded_step(fixtures, diagnosed, name):
     on_path, with_slack = check_by_simulation(diagnosed(fixtures / "traces" / name))
-    assert on_path > 0.8
-    assert with_slack < 0.05
+    assert on_path > 0.85 and with_slack < 0.15
 
 
-def test_only_work_on_the_path_shortens_a_step_on_gpus(corpus, diagnosed):
-    on_path, with_slack = check_by_simulation(diagnosed(corpus / "public" / "sharded-optimizer-h100-8rank"))
-    assert on_path > 0.8
-    assert with_slack < 0.05
+@pytest.mark.parametrize("name", ["public/hook-after", "public/ddp-mi300", "torchtitan/fsdp2-llama-pp"])
+def test_only_work_on_the_path_shortens_a_step_of_another_trainer(corpus, diagnosed, name):
+    on_path, with_slack = check_by_simulation(diagnosed(corpus / name))
+    assert on_path > 0.85 and with_slack < 0.15
 
 
 def test_the_command_tiles_the_step(fixtures):

@@ -1,7 +1,7 @@
 """Everything that tracelens has to say about one run. The app and the reports show this and compute nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from tracelens.advice.findings import Findings, Place
@@ -30,7 +30,7 @@ class Diagnosis(Findings):
     @cached_property
     def recommendations(self) -> list[Recommendation]:
         """Best first. One that builds on the schedule follows it. Last come those that do not fit, then one-offs."""
-        entries = [entry for rule in RULES for entry in rule(self)]
+        entries = [self._for_this_trainer(entry) for rule in RULES for entry in rule(self)]
         ceiling = max((entry.gain for entry in entries if entry.kind in ("schedule", "fewer_collectives")), default=0)
         return sorted(
             entries,
@@ -42,6 +42,12 @@ class Diagnosis(Findings):
                 -entry.gain,
             ),
         )
+
+    def _for_this_trainer(self, entry: Recommendation) -> Recommendation:
+        if self.analysis.run.first.info.trainer in (None, "torchtitan"):
+            return entry
+        lines = (line for line in entry.snippet.splitlines() if not line.startswith("# torchtitan"))
+        return replace(entry, snippet="\n".join(lines))
 
     @property
     def tuned(self) -> bool:

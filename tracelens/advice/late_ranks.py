@@ -13,7 +13,7 @@ from tracelens.model.units import duration, ranges, ranks
 FIXES: dict[Doing | None, str] = {
     **{pause.doing: pause.snippet for pause in PAUSES},
     "compiling": RECOMPILES,
-    "slower kernels": "# Has it more work, or a slower device? See nvidia-smi -q -d PERFORMANCE",
+    "slower kernels": "# Compare its batch with the others', and check that its device is not throttled.",
     "a slower host": "# Look for work that only this rank does (logging), and check its CPU affinity.",
 }
 
@@ -63,5 +63,6 @@ def recommend_late_ranks(findings: Findings) -> Iterator[Recommendation]:
 
 
 def _lateness(straggler: Straggler) -> str:
-    why = f"; {straggler.doing}: {duration(straggler.excess)} more than on the median rank" if straggler.doing else ""
-    return f"Rank {straggler.rank} arrives {duration(straggler.lag)} late in step {ranges(straggler.steps)}{why}."
+    steps = f"step{'s' * (len(straggler.steps) > 1)} {ranges(straggler.steps)}"
+    why = f" It loses {duration(straggler.excess)} more than the median rank to {straggler.doing}."
+    return f"Rank {straggler.rank} arrives {duration(straggler.lag)} late in {steps}.{why if straggler.doing else ''}"

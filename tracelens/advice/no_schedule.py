@@ -1,7 +1,8 @@
 """Why no schedule is recommended."""
 
 from tracelens.advice.findings import WORTH_CHANGING, Findings, gains_enough
-from tracelens.model.terms import Flavour
+from tracelens.advice.verdict import exposed_by_axis
+from tracelens.model.terms import Flavour, Traffic
 from tracelens.model.units import duration, size
 
 
@@ -38,4 +39,13 @@ def why_no_schedule(findings: Findings) -> str:
         return f"The schedule is not the problem: {little}."
     if len(run.ranks) < run.world_size:
         return f"On the loaded ranks {little}. Record all ranks to tell a slow link from a late rank."
-    return f"The schedule is tuned: {little}."
+    return f"The schedule is tuned: {little}.{_on_other_axes(findings)}"
+
+
+def _on_other_axes(findings: Findings) -> str:
+    analysis = findings.analysis
+    unmoved = {axis.name for axis in analysis.axes if axis.traffic not in (Traffic.FSDP, Traffic.HSDP, Traffic.DATA)}
+    for axis, time in exposed_by_axis(analysis):
+        if axis in unmoved and time >= WORTH_CHANGING * analysis.times.span:
+            return f" A schedule moves only parameters and gradients, so the {duration(time)} on {axis} stays exposed."
+    return ""

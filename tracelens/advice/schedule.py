@@ -76,7 +76,8 @@ def _symptoms(findings: Findings) -> Iterator[str]:
     flags = analysis.buckets["flags"].explode()
     for flag in (Flag.TOO_SMALL, Flag.TOO_LARGE):
         if flagged := int((flags == flag.value).sum()):
-            yield f"{count(flagged, 'bucket')} of {len(analysis.buckets):,}: {wording.FLAGS[flag]}."
+            share = f"{flagged:,} of {count(len(analysis.buckets), 'bucket')} {'is' if flagged == 1 else 'are'}"
+            yield f"{share} {wording.label(flag)}: {wording.FLAGS[flag]}."
 
 
 def _prospects(findings: Findings, best: Prediction) -> Iterator[str]:
@@ -85,9 +86,17 @@ def _prospects(findings: Findings, best: Prediction) -> Iterator[str]:
         f"Step {duration(best.measured)} → {duration(best.predicted)}, "
         f"{best.baseline_collectives:,} → {best.collectives or 0:,} collectives."
     )
+    if best.gain > (exposed := findings.analysis.times.exposed_comm):
+        yield (
+            f"The gain exceeds the {duration(exposed)} of exposed communication, because each collective's call and "
+            "copies take time too, which counts as compute or as idle."
+        )
     if (portable := search.portable) and portable.gain > 0:
         flags = portable.edit.flags
-        yield f"PyTorch's own options would reach about {duration(portable.predicted)}, less surely: `predict {flags}`."
+        yield (
+            f"PyTorch's own options would reach about {duration(portable.predicted)}, which is less sure: "
+            f"see `predict {flags}`."
+        )
     if (exact := search.out_of_reach) and exact.gain > best.gain:
         yield f"An exact schedule would reach about {duration(exact.predicted)}, but {search.obstacle}."
     if search.auto_wrap and (search.auto_wrap.extra_memory or 0) <= findings.budget.extra:
@@ -120,7 +129,9 @@ def _fewer_bytes(findings: Findings, schedule: Prediction | None) -> Iterator[Re
             continue
         prediction = findings.predictor.predict(rough.edit)
         gain, (low, high) = prediction.gain - already, prediction.gain_range
-        entry = _from_prediction(findings, kind, prediction, [why, f"Step → {duration(prediction.predicted)}."])
+        entry = _from_prediction(
+            findings, kind, prediction, [why, f"The step would take {duration(prediction.predicted)}."]
+        )
         if (entry.predicted_peak or entry.extra_memory or 0) > (
             findings.analysis.run.first.info.capacity_bytes or 2**62
         ):

@@ -14,6 +14,7 @@ from tracelens.model.units import duration, percent, ranges, ranks
 
 NOTABLE = 0.05  # of the step
 HOST_BOUND = 0.25
+SMALLER_BUBBLE = "More micro-batches, an interleaved schedule or better balanced stages shrink it."
 LAUNCHING = (IdleCause.HOST_BOUND, IdleCause.GRAPH_BREAKS, IdleCause.HOST_SYNC)
 
 
@@ -32,6 +33,12 @@ def host_share(analysis: Analysis) -> float:
         return 0.0  # the launches that would show the host's pace may be missing too
     idle = sum(analysis.idle_causes.get(cause, 0) for cause in (*LAUNCHING, IdleCause.HOST_STALL))
     return (idle + analysis.causes.get(Cause.LATE_LAUNCH, 0)) / (analysis.times.span or 1)
+
+
+def exposed_by_axis(analysis: Analysis) -> list[tuple[str, float]]:
+    """Largest first, without the axes that hardly count."""
+    totals = analysis.traffic.group_by("axis").agg(pl.col("exposed").sum()).sort("exposed", "axis", descending=True)
+    return totals.filter(pl.col("exposed") > NOTABLE * analysis.times.exposed_comm).rows()
 
 
 def late_ranks(run: Run, straggler: Straggler) -> str:
@@ -87,8 +94,10 @@ def judge(analysis: Analysis, stragglers: list[Straggler]) -> Verdict:
     elif cause is Cause.LATE_PEER:
         sentences += _late_peers(analysis, stragglers, lead + exposed)
     else:
-        share = "mostly" if analysis.causes[cause] > times.exposed_comm / 2 else "the largest part"
+        share = "mostly" if analysis.causes[cause] > times.exposed_comm / 2 else "and its largest part is"
         sentences.append(f"{lead}{exposed}, {share} {wording.CAUSES[cause]}.")
+        if len(by_axis := exposed_by_axis(analysis)) > 1:
+            sentences.append(f"By axis, that is {', '.join(f'{duration(time)} on {axis}' for axis, time in by_axis)}.")
         if len(run.ranks) < run.world_size:
             sentences.append("With ranks missing, some of that may be waiting for them.")
         elif analysis.transfer > times.compute:
@@ -117,7 +126,7 @@ def _late_peers(analysis: Analysis, stragglers: list[Straggler], exposed: str) -
     times, rotating = analysis.times, [late for late in stragglers if late.rotating]
     waits = analysis.traffic.group_by(pl.col("kind").is_in(POINT_TO_POINT)).agg(pl.col("peer_wait").sum())
     if waits.sort("peer_wait")["kind"][-1]:
-        return [f"{exposed}, mostly the pipeline's bubble: stages waiting for one another."]
+        return [f"{exposed}, mostly the pipeline's bubble: stages waiting for one another.", SMALLER_BUBBLE]
     if not stragglers:
         who, fix = f"whichever rank is last{', with no one rank to blame' * analysis.typical.is_steady}", ""
     elif stragglers[0].rotating and len({late.steps for late in rotating}) > 1:
@@ -130,7 +139,7 @@ def _late_peers(analysis: Analysis, stragglers: list[Straggler], exposed: str) -
         about = "about" if len(analysis.run.ranks) == analysis.run.world_size else "up to"
         fix = f"fixing {ranks(sorted(stragglers[0].together))} gains {about} {duration(stragglers[0].cost)}"
         if stragglers[0].cost < analysis.causes[Cause.LATE_PEER] / 2:
-            fix += ", far less than the waiting: the other ranks, or their hosts, are nearly as slow"
+            fix += ", far less than the waiting: the other ranks are nearly as slow"
     if analysis.transfer < 0.25 * times.exposed_comm:
         first = (
             f"{exposed}, but all transfers together take {duration(analysis.transfer)}: the rest is waiting for {who}."

@@ -5,14 +5,14 @@ from tracelens.model.terms import Cause, IdleCause
 
 CAUSES = {
     Cause.LATE_PEER: "waiting for a rank that arrives late",
-    Cause.FIRST_GATHER: "the first gather, which no compute can come before",
-    Cause.LAST_REDUCE: "the last reduction, which no compute can come after",
+    Cause.FIRST_GATHER: "the first gather, which comes before all compute",
+    Cause.LAST_REDUCE: "the last reduction, which comes after all compute",
     Cause.LATE_LAUNCH: "collectives that run while the host is behind with its launches",
     Cause.QUEUED: "collectives that queue behind one another",
     Cause.NO_OVERLAP: "collectives that are awaited as soon as they are issued",
     Cause.LATENCY: "the fixed cost of each collective, beyond the compute beside it",
     Cause.BANDWIDTH: "transfers that outlast the compute beside them",
-    Cause.UNKNOWN: "of a cause that the trace cannot tell",
+    Cause.UNKNOWN: "waiting whose cause the trace does not show",
 }
 
 IDLE_CAUSES = {
@@ -30,8 +30,8 @@ IDLE_CAUSES = {
 }
 
 FLAGS = {
-    Flag.TOO_SMALL: "latency costs more than its bytes",
-    Flag.TOO_LARGE: "too large to hide, and half of it would still use the link well",
+    Flag.TOO_SMALL: "the latency takes longer than the bytes do",
+    Flag.TOO_LARGE: "the compute cannot hide it, and half the size would still use the link well",
     Flag.REPEATED: "gathered or reduced more often than one step needs",
     Flag.MISALIGNED: "a rank's share is not a multiple of 16 bytes, which slows NCCL",
 }

@@ -74,6 +74,9 @@ def caveats(path: CriticalPath) -> list[str]:
             f"The path runs through {units.ranks(path.ranks)} of {world_size:,}. "
             "A wait for any other rank counts as communication."
         )
+    kind, time = _by_kind(path)[0] if path.length else (None, 0)
+    if kind == HOST and (compute := path.analysis.times.compute) > path.length - time / 2:
+        said.append(f"The device computes for {duration(compute)} meanwhile, and no faster host can beat that.")
     if path.unexplained > NOTABLE * path.length:
         said.append(f"For {duration(path.unexplained)} of the path, the trace does not show what was awaited.")
     return said

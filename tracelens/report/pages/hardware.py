@@ -5,6 +5,7 @@ from tracelens.analysis.hardware_use import HardwareUse
 from tracelens.model.units import flops, percent, tflops
 from tracelens.report.blocks import Facts
 
+MOSTLY, SMALLEST_MFU = 0.5, 0.001  # below these, a change in FLOP/s says nothing
 NOTHING_COUNTED = (
     "unknown: no matrix product or attention op with shapes launched any work. "
     "Record with record_shapes=True, and with CUDA graphs off."
@@ -50,9 +51,10 @@ def effect(analysis: Analysis, gain: float) -> str:
     """Such as "MFU 31% → 38%"; empty where neither that nor the tokens are known."""
     before = analysis.hardware_use
     after, changes = before.shortened_by(gain), []
-    if before.mfu and after.mfu:
+    is_telling = before.counted_product_share >= MOSTLY and (before.mfu or 1) >= SMALLEST_MFU
+    if is_telling and before.mfu and after.mfu:
         changes.append(f"MFU {_at_least(before)}{percent(before.mfu)} → {percent(after.mfu)}")
-    elif before.tflops and after.tflops:
+    elif is_telling and before.tflops and after.tflops:
         changes.append(f"{_at_least(before)}{tflops(before.tflops)} → {tflops(after.tflops)}")
     if before.tokens_per_second and after.tokens_per_second:
         changes.append(f"{before.tokens_per_second:,.0f} → {after.tokens_per_second:,.0f} tokens a second")
