@@ -56,6 +56,7 @@ def test_html_has_the_answer_first_and_the_snippet_whole(tmp_path, before):
         "timeline",
         "causes",
         "breakdown",
+        "critical-path",
         "buckets",
         "ranks",
         "memory",
@@ -118,7 +119,7 @@ def test_json_has_the_documented_keys(tmp_path, before, after):
     run = json.loads(written(tmp_path / "r.json", before[0]))
     both = json.loads(written(tmp_path / "r.json", before[0], after[0]))
     assert (run["schema"], run["report"], both["schema"], both["report"]) == (1, "run", 1, "comparison")
-    assert both["a"] == {name: run[name] for name in ("summary", "buckets", "recommend", "breakdown")}
+    assert both["a"] == {name: run[name] for name in ("summary", "buckets", "recommend", "breakdown", "critical_path")}
     body = both["comparison"]
     change = (after[1].step_ns - before[1].step_ns) / 1000
     assert sum(bar["change_us"] for bar in body["waterfall"]) == pytest.approx(change, rel=0.05)

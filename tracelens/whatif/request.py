@@ -35,7 +35,7 @@ def requested_edit(
     if exact and (prefetch or reorder is False):
         raise TracelensError("--exact searches the order, so it cannot go with --prefetch or --no-reorder")
     return Edit(
-        bucket_mb=bucket_mb,
+        bucket_mb=bucket_mb and float(bucket_mb),  # so that 4 and 4.0 write the same snippet and plan
         wrap=wrap,
         search=("places" if bucket_mb or wrap else "members") if exact else None,
         reorder=reorder,
