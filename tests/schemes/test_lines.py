@@ -28,7 +28,7 @@ def all_lines(fixtures, diagnosed):
 
 def test_a_modules_name_stays_a_string(fixtures, diagnosed, tmp_path):
     hostile = "x'); import os; os.system('true') # "
-    label = diagnosed(fixtures / "traces" / "fsdp2-compiled").forward_modules[0]
+    label = diagnosed(fixtures / "traces" / "fsdp2-compiled").analysis.buckets["module"].drop_nulls()[1]
     for path in (fixtures / "traces" / "fsdp2-compiled").glob("*.gz"):
         text = gzip.decompress(path.read_bytes()).decode().replace(f"({label})", f"({hostile})")
         (tmp_path / path.stem).write_text(text)

@@ -11,7 +11,7 @@ from tracelens.advice.budget import Budget, memory_budget
 from tracelens.analysis import Analysis
 from tracelens.analysis.stragglers import NOTABLE, Straggler, worst_first
 from tracelens.model.plan import Plan, StoredPrediction, write_plan
-from tracelens.model.terms import ROOT_MODULE, Cause, IdleCause
+from tracelens.model.terms import Cause, IdleCause
 from tracelens.schemes import Schemes
 from tracelens.schemes.choice import Search, search
 from tracelens.schemes.lines import hybrid_mesh
@@ -93,12 +93,6 @@ class Findings:
     def exposed_by_schedule(self) -> float:
         """The exposed time for which no late peer and no late host is to blame."""
         return sum(time for cause, time in self.analysis.causes.items() if cause not in NOT_THE_SCHEDULE)
-
-    @cached_property
-    def forward_modules(self) -> list[str]:
-        """The names of the wrapped modules, in the order in which they are gathered."""
-        gathers = self.analysis.buckets.filter(kind="all_gather", phase="forward").drop_nulls("module")
-        return [name for name in dict.fromkeys(gathers["module"]) if name != ROOT_MODULE]
 
     def why_no_plan(self, prediction: Prediction) -> str | None:
         """Why no plan can bring the predicted change about; None if one can."""

@@ -12,7 +12,7 @@ from tracelens.advice.recommendation import Recommendation, RecommendationKind
 from tracelens.advice.verdict import HOST_BOUND, LAUNCHING, host_share
 from tracelens.analysis.recurrence import usual_time
 from tracelens.analysis.stragglers import Doing
-from tracelens.model.terms import Activity, Flavour, IdleCause, Traffic
+from tracelens.model.terms import Activity, IdleCause, Traffic
 from tracelens.model.units import count, duration, percent
 from tracelens.whatif import Edit
 
@@ -237,16 +237,7 @@ def _host_bound(findings: Findings, sync_gain: float) -> Iterator[Recommendation
             CUDA_GRAPHS,
         )
     else:
-        title, snippet = "Host-bound: compile the model or use a larger batch", "model = torch.compile(model)"
-        if run.flavour is Flavour.FSDP2:
-            modules = [name for name in findings.forward_modules if name.rpartition(".")[2].isdigit()]
-            parent = modules[0].rpartition(".")[0] if modules else "layers"
-            snippet = (
-                f"for block in model.get_submodule({parent!r}).children():\n"
-                "    block.compile()  # before fully_shard\n"
-                "# torchtitan 0.4.0: keep the recipe's config.model.local_compile_regions\n"
-                "# torchtitan 0.3.0: --compile.enable"
-            )
+        title, snippet = "Host-bound: compile the model or use a larger batch", findings.schemes.usual.compile_lines
     if run.first.info.header.with_stack:
         evidence.append("Recording Python stacks slows the host: record again without them before acting.")
     yield _removal(findings, "host_bound", title, Edit(instant_host=True), LAUNCHING, evidence, snippet)

@@ -2,14 +2,14 @@
 
 from tracelens.advice.findings import WORTH_CHANGING, Findings, gains_enough
 from tracelens.advice.verdict import exposed_by_axis
-from tracelens.model.terms import Flavour, Traffic
+from tracelens.model.terms import Traffic
 from tracelens.model.units import duration, size
 
 
 def is_tuned(findings: Findings) -> bool:
     """Whether the search saw every rank, and shows that little is left to gain."""
     run, search = findings.analysis.run, findings.search
-    searched = len(run.ranks) == run.world_size and not search.declined and run.flavour is not Flavour.FSDP1
+    searched = len(run.ranks) == run.world_size and not search.declined and not findings.schemes.usable[0].unsearched
     return searched and not any(map(gains_enough, (search.best, search.out_of_reach, search.over_budget)))
 
 
@@ -31,8 +31,8 @@ def why_no_schedule(findings: Findings) -> str:
         )
     scheme = findings.schemes.usable[0]
     little = f"no {scheme.tunes} is predicted to gain {WORTH_CHANGING:.0%}"
-    if run.flavour is Flavour.FSDP1:
-        return f"FSDP1's wrapping is not searched (try `predict --bucket-mb`), and {little}."
+    if scheme.unsearched:
+        return f"{scheme.unsearched} is not searched (try `predict --bucket-mb`), and {little}."
     if scheme.is_fixed:
         return f"The schedule is fixed on CPU, where this wrapper blocks on every collective: {little}."
     if findings.exposed_by_schedule < max(times.exposed_comm, times.idle) / 2:

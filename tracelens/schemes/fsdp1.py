@@ -10,6 +10,7 @@ from tracelens.whatif import Edit
 class Fsdp1(Wrapper):
     flavours = (Flavour.FSDP1,)
     tunes = "prefetching"
+    unsearched = "FSDP1's wrapping"
 
     def best_edit(self, trials: Trials, portable: Edit | None) -> Edit | None:
         return trials.simplest([Edit(reorder=True)])

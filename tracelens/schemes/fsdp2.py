@@ -29,6 +29,17 @@ SYMMETRIC_MEMORY = (
 class Fsdp2(Wrapper):
     flavours = (Flavour.FSDP2, Flavour.FSDP2_COMPILED)
 
+    @property
+    def compile_lines(self) -> str:
+        labels = self.analysis.buckets.filter(kind="all_gather", phase="forward")["module"].drop_nulls()
+        parents = (parent for parent, _, number in (name.rpartition(".") for name in labels) if number.isdigit())
+        return (
+            f"for block in model.get_submodule({next(parents, 'layers')!r}).children():\n"
+            "    block.compile()  # before fully_shard\n"
+            "# torchtitan 0.4.0: keep the recipe's config.model.local_compile_regions\n"
+            "# torchtitan 0.3.0: --compile.enable"
+        )
+
     def completed(self, edit: Edit) -> Edit:
         earlier = self.earlier_plan
         if earlier and edit.rebuckets and edit.reorder is None and edit.prefetch is None:

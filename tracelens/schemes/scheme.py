@@ -45,6 +45,7 @@ class Scheme(ABC):
     flavours: ClassVar[tuple[Flavour, ...]]
     tunes: ClassVar[str] = "bucket size or reordering"  # what its search tries
     reduces_on_request: ClassVar[bool] = True  # it can hold its reductions back until the last micro-batch
+    unsearched: ClassVar[str | None] = None  # what its search leaves out, so that a run of it is never called tuned
     overlaps_by_itself: ClassVar[bool] = True
     hand_written: ClassVar[bool] = False  # no setting changes it, and no plan can
 
@@ -162,6 +163,11 @@ class Scheme(ABC):
     def low_contention_lines(self) -> str | None:
         """What makes collectives leave the SMs alone."""
         return None
+
+    @property
+    def compile_lines(self) -> str:
+        """What compiles a model that runs eagerly."""
+        return "model = torch.compile(model)"
 
     def follows(self, plan: Plan) -> Adherence | None:
         return None
