@@ -32,7 +32,9 @@ def from_hta(file: Path, step: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="one rank's trace, with step markers")
-    print("| trace | tool | length, ms | host | compute and copies | communication | gaps |", "|---" * 7 + "|", sep="\n")
+    print(
+        "| trace | tool | length, ms | host | compute and copies | communication | gaps |", "|---" * 7 + "|", sep="\n"
+    )
     for file in parser.parse_args().files:
         path = tracelens.diagnose(file).critical_path()
         ours = dict(path.json["by_kind_us"])

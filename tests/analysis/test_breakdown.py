@@ -107,3 +107,12 @@ def test_kernel_times_of_a_real_trace_equal_its_files(corpus, diagnosed):
                 expected[event["name"]] += event["dur"] / len(files)
     measured = times(break_down(diagnosed(folder).analysis, "kernel").rows)
     assert {name: measured[name] for name in expected} == pytest.approx(dict(expected), abs=0.5)
+
+
+@pytest.mark.parametrize("name", ["fsdp2-llama-no-recompute", "graph-llama-unbucketed"])
+def test_the_chunks_of_a_loss_are_not_recomputation(corpus, diagnosed, name):
+    """Both trainers run one model on one batch. The first recomputes nothing, and the second no matrix product."""
+    use = diagnosed(corpus / "torchtitan" / name).analysis.hardware_use
+    block, head = 256 * (3 * 256 + 256 + 3 * 768), 256 * 2048
+    assert use.recomputed_flops == 0
+    assert use.flops == pytest.approx(6 * 64 * (6 * block + head), rel=0.02)  # attention is the rest

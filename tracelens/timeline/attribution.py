@@ -41,13 +41,24 @@ def with_attribution(
 def _repeats_forward() -> pl.Expr:
     """In a compiled graph no autograd runs, but backward needs only two products for each of the forward pass.
 
-    Any more, with the forward product's own shapes, are recomputed. So is a forward attention call.
+    Any more, with the forward product's own shapes, are recomputed. So is a forward attention call. The later chunks
+    of a loss have those shapes too, but each brings its own two backward products.
     """
     in_forward, in_backward = (pl.col("phase") == phase for phase in (Phase.FORWARD, Phase.BACKWARD))
     is_product, alike = (pl.col("flops") > 0) & ~pl.col("is_attention"), ("step", "module", "flops")
-    candidates = is_product & in_backward & ~pl.col("recomputed")
-    surplus = (candidates.sum().cast(pl.Int64) - 2 * (is_product & in_forward).sum().cast(pl.Int64)).over(alike)
-    repeats = candidates & (is_product & in_forward).any().over("step", "inputs")
+
+    def count(rows: pl.Expr, *over: str) -> pl.Expr:
+        return rows.sum().cast(pl.Int64).over(over)
+
+    forward, later = is_product & in_forward, is_product & in_backward & ~pl.col("recomputed")
+    originals = count(forward, "step", "inputs")
+    is_chunk = later & (originals > 0) & (count(later, "step", "inputs") > 3 * originals)
+    forward, later = forward | is_chunk, later & ~is_chunk
+    repeats = later & (originals > 0)
+    surplus = pl.min_horizontal(
+        count(later, *alike) - 2 * count(forward, *alike),
+        count(forward | repeats, *alike) - count(later & ~repeats, *alike) // 2,
+    )
     forward_attention = pl.col("is_attention") & (pl.col("flops") > 0)
     attends_again = forward_attention & in_backward & (forward_attention & in_forward).any().over("step", "inputs")
     return ((repeats & (repeats.cum_sum().over(alike) <= surplus)) | attends_again).fill_null(False)

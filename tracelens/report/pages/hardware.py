@@ -7,7 +7,7 @@ from tracelens.report.blocks import Facts
 
 MOSTLY, SMALLEST_MFU = 0.5, 0.001  # below these, a change in FLOP/s says nothing
 NOTHING_COUNTED = (
-    "unknown: no matrix product or attention op with shapes launched any work. "
+    "unknown: no matrix product or attention op with true shapes launched any work. "
     "Record with record_shapes=True, and with CUDA graphs off."
 )
 
