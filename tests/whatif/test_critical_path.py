@@ -122,3 +122,9 @@ def test_the_command_tiles_the_step(fixtures):
     assert sum(segment["duration_us"] for segment in document["segments"]) == pytest.approx(document["length_us"])
     assert sum(document["by_kind_us"].values()) == pytest.approx(document["length_us"])
     assert {"all-gather", "reduce-scatter"} <= {segment["name"] for segment in document["segments"]}
+
+
+def test_a_pipeline_stage_that_waits_is_not_on_the_path(corpus, diagnosed):
+    """Its messages are 32 KiB, and its stages wait for them for half a second."""
+    segments = diagnosed(corpus / "torchtitan" / "fsdp2-llama-pp").critical_path().segments.filter(name="recv")
+    assert 0 < (segments["end"] - segments["start"]).sum() < 20_000 * US

@@ -80,8 +80,8 @@ class Intervals:
         first = np.searchsorted(self.ends, low, side="right")
         counts = np.where(high > low, np.searchsorted(self.starts, high, side="left") - first, 0)
         window = np.repeat(np.arange(len(low)), counts)
-        own = np.arange(len(window)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-        return window, np.maximum(self.starts[own], low[window]), np.minimum(self.ends[own], high[window])
+        piece = np.arange(len(window)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        return window, np.maximum(self.starts[piece], low[window]), np.minimum(self.ends[piece], high[window])
 
     def __or__(self, other: "Intervals") -> "Intervals":
         return Intervals.union(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])

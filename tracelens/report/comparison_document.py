@@ -37,7 +37,7 @@ def comparison_document(comparison: Comparison) -> Document:
         "figures": [{"key": row.key, "label": row.label, **_values(row)} for row in comparison.rows],
         "modules": [{"name": row.label, **_values(row)} for row in comparison.modules],
         "kernels": [{"name": row.label, **_values(row)} for row in comparison.kernels],
-        "setup": [{"name": own.label, "a": own.a, "b": own.b, "differs": own.differs} for own in comparison.settings],
+        "setup": [{"name": row.label, "a": row.a, "b": row.b, "differs": row.differs} for row in comparison.settings],
         "plan": asdict(comparison.plan) if comparison.plan else None,
     }
 

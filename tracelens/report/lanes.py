@@ -8,10 +8,10 @@ from tracelens.model.intervals import Ints
 def lanes(starts: Ints, ends: Ints, nested: bool) -> Ints:
     """A lane from 0 for spans sorted by start, longer first. Only `nested` ones may hold one another."""
     ends = np.maximum(ends, starts + 1)
-    found = np.zeros(len(starts), np.int64)
+    lane_of = np.zeros(len(starts), np.int64)
     clashes = _crosses(starts, ends) if nested else np.r_[ends[:-1] > starts[1:], False][: len(starts)]
     if not clashes.any():
-        return found
+        return lane_of
     # Only the stretches of overlapping spans that hold a clash are laid out one by one.
     stretch = np.cumsum(np.r_[True, starts[1:] >= np.maximum.accumulate(ends)[:-1]])
     rows = np.flatnonzero(np.isin(stretch, stretch[clashes]))
@@ -25,8 +25,8 @@ def lanes(starts: Ints, ends: Ints, nested: bool) -> Ints:
         if lane == len(stacks):
             stacks.append([])
         stacks[lane].append(end)
-        found[row] = lane
-    return found
+        lane_of[row] = lane
+    return lane_of
 
 
 def _crosses(starts: Ints, ends: Ints) -> np.ndarray:

@@ -19,7 +19,7 @@ _TRACE = re.compile(rb'"(traceEvents|schemaVersion|deviceProperties|distributedI
 def checked_target(path: str | os.PathLike[str], suffixes: Sequence[str]) -> tuple[Path, str]:
     """The path and its suffix. It is cheap, so a command can fail before it reads any trace."""
     target = Path(os.path.expanduser(path))
-    suffix = next((own for own in suffixes if target.name.lower().endswith(own)), None)
+    suffix = next((ending for ending in suffixes if target.name.lower().endswith(ending)), None)
     if suffix is None:
         raise TracelensError(f"{path}: the name must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}")
     if not os.path.isdir(target.parent):

@@ -42,7 +42,7 @@ def write_report(
     target, suffix = checked_target(path, REPORT_SUFFIXES)
     if plan is not None and against is None:
         raise TracelensError("a plan is checked in a comparison: give the run that applied it with --against")
-    runs = [own.analysis.run for own in (diagnosis, against) if own]
+    runs = [side.analysis.run for side in (diagnosis, against) if side]
     inputs = [timeline.info.source.path for run in runs for timeline in run.ranks.values()]
     if isinstance(plan, str | os.PathLike):
         inputs.append(os.path.expanduser(plan))

@@ -120,9 +120,9 @@ class Overheads:
                 recorded, (share_in, share_out) = self._recorded[transfer.operation], _copied(transfer)
                 copy_in = rate * transfer.size * share_in * (recorded.copy_in is None)
                 kernel = self._generated_before(transfer)
-                found = min(copy_in, float(runs[kernel].sum()))
-                runs[kernel] -= found
-                elsewhere += copy_in - found + rate * transfer.size * share_out * (recorded.copy_out is None)
+                taken = min(copy_in, float(runs[kernel].sum()))
+                runs[kernel] -= taken
+                elsewhere += copy_in - taken + rate * transfer.size * share_out * (recorded.copy_out is None)
         inside = slice(region.start.position, region.end.position)
         if elsewhere and (generated := float(runs[inside] @ self._graph.generated[inside])):
             runs[inside] *= 1 - self._graph.generated[inside] * min(elsewhere / generated, 1)

@@ -86,7 +86,8 @@ def critical_path_facts(path: CriticalPath) -> list[tuple[str, str]]:
     """In a few lines, for the timeline."""
 
     def largest(rows: list[tuple[object, int]], prefix: str = "") -> str:
-        return " · ".join(f"{prefix}{name} {percent(time / path.length)}" for name, time in rows[:4])
+        shown = [(name, time / path.length) for name, time in rows[:4] if time >= NOTABLE * path.length]
+        return " · ".join(f"{prefix}{name}: {percent(share)}" for name, share in shown)
 
     modules = path.sums("module").filter(pl.col("module") != NO_MODULE).select("module", "time").rows()
     return [

@@ -214,6 +214,8 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
             kinds = _ON_THE_PATH.get(row.key.split()[0], (HOST,))
             on_path = self.critical.segments.filter(pl.col("kind").is_in(kinds), rank=row.rank)
             frame.spotlight(lines, [Intervals.of(on_path)])
+            if row.key in ("compute", "device"):
+                frame.band(lines[0], Intervals.of(self.critical.segments.filter(kind=HOST, rank=row.rank)), "host")
         elif self.lit:
             frame.spotlight(lines, [Intervals.between(self.lit.start, self.lit.end)])
         if pick:

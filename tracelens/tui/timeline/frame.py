@@ -111,6 +111,14 @@ class Frame:
                     cells.write(first, name.rjust(stop - first), ink(mark))
         return cells
 
+    def band(self, cells: Cells, intervals: Intervals, name: str) -> None:
+        """A named line over the columns that `intervals` mostly cover."""
+        for is_covered, first, stop in runs(ints(self._shares(intervals) >= 0.5)):
+            if is_covered:
+                label = f" {name} " if stop - first >= len(name) + 4 else ""
+                cells.write(first, label.center(stop - first, "═"), Ink.TEXT)
+                cells.back[first:stop] = Ink.TRACK
+
     def hatch(self, lines: list[Cells], recorded: Intervals) -> None:
         if len(recorded) == 1 and recorded.starts[0] <= self._middles[0] and self._middles[-1] < recorded.ends[0]:
             return

@@ -32,6 +32,8 @@ def _arrivals(timeline: RankTimeline, rows: pl.DataFrame) -> pl.DataFrame:
     thread = timeline.work.filter(pl.col("role") != Role.BACKGROUND)
     issued, start = ints(rows["issued"].fill_null(rows["start"])), ints(rows["start"])
     returned = take(ints(thread["end"]), np.searchsorted(ints(thread["start"]), issued, "right") - 1, issued)
+    # A send or a receive wakes its peer before the call returns.
+    returned = np.where(rows["kind"].is_in(POINT_TO_POINT), issued, returned)
     blocked = thread.filter(role=Role.COMM).group_by("collective").agg(woke=pl.col("end").max())
     return (
         rows.with_columns(arrived=pl.Series(np.clip(returned, issued, np.maximum(start, issued))))
