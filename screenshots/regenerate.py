@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from fixtures.synthetic import Job, LateRank, generate
 from tests.tui.driving import opened, press
 from tests.tui.picture import save_png
 from tracelens.advice.diagnosis import Diagnosis
@@ -34,11 +35,13 @@ SHOTS = {
     "overview": Shot(H100, "1", size=(132, 46)),
     "timeline": Shot(H100, "2 right right right right w w"),
     "timeline-threads": Shot(H100, f"2 right right right right w w w w enter {'down ' * 7} enter", light=True),
+    "critical-path": Shot(H100, "2 p"),
     "buckets": Shot(FIXTURES / "unbucketed", "3"),
     "ranks": Shot(PUBLIC / "sharded-optimizer-h100-8rank", "4"),
     "memory": Shot(FIXTURES / "memory", "5"),
     "advice": Shot(FIXTURES / "unbucketed", "6"),
     "compare": Shot(FIXTURES / "unbucketed", "7", against=FIXTURES / "bucketed"),
+    "breakdown": Shot(H100, "8"),
 }
 
 
@@ -46,6 +49,17 @@ async def take(name: str, shot: Shot) -> None:
     async with opened(shot.run, against=shot.against, size=shot.size, light=shot.light) as pilot:
         await press(pilot, *shot.keys.split())
         save_png(pilot.app, HERE / f"{name}.png")
+
+
+def take_trend() -> None:
+    """Synthetic, since no public job has many recordings: its link slows down, and rank 2 starts to collect garbage."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = Path(folder) / "job"
+        for number in range(1, 13):
+            faults = (LateRank(rank=2, cause="gc", delay_ms=4),) * (number in (3, 9, 11, 12))
+            recorded = Job(seed=number, layers=1, steps=3, bandwidth=100 if number < 8 else 40, faults=faults)
+            generate(recorded, job / f"iteration_{100 * number}")
+        asyncio.run(take("trend", Shot(job / "iteration_800", "9")))
 
 
 def take_report(browser: str) -> None:
@@ -66,6 +80,7 @@ def main() -> None:
             asyncio.run(take(name, shot))
         else:
             print(f"{name}.png is left as it was: set TRACELENS_CORPUS to a folder with public/{shot.run.name}")
+    take_trend()
     if browser := shutil.which("chromium") or shutil.which("google-chrome"):
         take_report(browser)
     else:

@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tests import drawn
 from tracelens import load
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
+from tracelens.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -61,3 +63,16 @@ def synthetic(tmp_path_factory, diagnosed):
         return generate(job, folder), diagnosed(folder)
 
     return generated
+
+
+@pytest.fixture
+def run(monkeypatch, capfd):
+    """Run the command in this process, and give its status, stdout and stderr."""
+
+    def called(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tracelens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capfd.readouterr()
+
+    return called

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
         Prediction,
         Recommendation,
         Recommendations,
+        Trend,
         Verdict,
         diagnose,
+        read_trend,
     )
     from tracelens.pipeline import load
     from tracelens.training.apply import compile_options
@@ -37,6 +39,7 @@ __all__ = [
     "Recommendations",
     "Run",
     "TracelensError",
+    "Trend",
     "Verdict",
     "apply_fsdp2",
     "apply_torchtitan",
@@ -44,6 +47,7 @@ __all__ = [
     "compile_options",
     "diagnose",
     "load",
+    "read_trend",
 ]
 
 # Imported on first use, so that `import tracelens` loads neither polars nor torch.
@@ -59,7 +63,7 @@ _HOMES = {
     **dict.fromkeys(
         ("Breakdown", "Comparison", "CriticalPath", "Diagnosis", "Prediction", "Recommendation"), "notebook"
     ),
-    **dict.fromkeys(("Recommendations", "Verdict", "diagnose"), "notebook"),
+    **dict.fromkeys(("Recommendations", "Trend", "Verdict", "diagnose", "read_trend"), "notebook"),
 }
 
 if not TYPE_CHECKING:  # a type checker would accept any name

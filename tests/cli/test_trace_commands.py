@@ -1,24 +1,11 @@
 import json
-import sys
 
 import pytest
 
 from tests.drawn import Drawn
-from tracelens.cli import main
 from tracelens.model.plan import read_plan
 
 COMMANDS = ("summary", "buckets", "predict", "recommend")
-
-
-@pytest.fixture
-def run(monkeypatch, capfd):
-    def called(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tracelens", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capfd.readouterr()
-
-    return called
 
 
 @pytest.fixture

@@ -7,10 +7,13 @@ from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
 from tracelens.pipeline import load
 
+Progress = Callable[[int, int], None]
+Opener = Callable[[Sequence[str], Progress, threading.Event | None], Diagnosis]
+
 
 def open_run(
     paths: Sequence[str],
-    progress: Callable[[int, int], None],
+    progress: Progress,
     cancel: threading.Event | None,
     *,
     no_cache: bool = False,

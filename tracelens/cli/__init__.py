@@ -23,6 +23,7 @@ from tracelens.cli.report import report
 from tracelens.cli.run import PASSES_ARGUMENTS_ON, run
 from tracelens.cli.shell import guarded_output, unwinding_on_signals
 from tracelens.cli.summary import summary
+from tracelens.cli.trend import trend
 from tracelens.cli.tune import tune
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import printable
@@ -40,6 +41,7 @@ app.command()(buckets)
 app.command()(recommend)
 app.command()(predict)
 app.command()(compare)
+app.command()(trend)
 app.command()(report)
 app.command()(export)
 app.command()(crosscheck)

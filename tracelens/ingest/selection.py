@@ -13,7 +13,7 @@ from tracelens.model.events import Source
 from tracelens.model.notes import Note
 from tracelens.model.units import count
 
-_ITERATION = re.compile(r"(?:iteration|iter|step)[_-]?([0-9]+)")
+ITERATION = re.compile(r"(?:iteration|iter|step)[_-]?([0-9]+)")
 _RANK = re.compile(r"(?:(?<![a-z])rank|^worker)[ _=-]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
 _TENSORBOARD = re.compile(r"(.+)\.[0-9]{10,}\.pt\.trace\.json")
 _RANK_FILE = re.compile(f"{_RANK.pattern}.*", re.IGNORECASE)
@@ -68,7 +68,7 @@ def label(sources: Iterable[Source], by_folder: bool) -> str:
     common = PurePath(os.path.commonpath([path.parent for path in paths] if by_folder else paths))
     names = [_SUFFIXES.sub("", part) or part for part in common.parts[bool(common.anchor) :]]
     first = len(names) - 1
-    while first > 0 and any(generic.fullmatch(names[first]) for generic in (_ITERATION, _RANK_FILE, _GENERIC)):
+    while first > 0 and any(generic.fullmatch(names[first]) for generic in (ITERATION, _RANK_FILE, _GENERIC)):
         first -= 1
     return "/".join(names[first:]) or "/"
 
@@ -103,11 +103,11 @@ def _several_runs(folders: list[PurePath]) -> TracelensError:
 
 
 def _run_folder(trace: Candidate) -> PurePath:
-    return PurePath(*(part for part in trace.path.parent.parts if not _ITERATION.fullmatch(part)))
+    return PurePath(*(part for part in trace.path.parent.parts if not ITERATION.fullmatch(part)))
 
 
 def _iteration(trace: Candidate) -> str | None:
-    return next((part for part in reversed(trace.path.parent.parts) if _ITERATION.fullmatch(part)), None)
+    return next((part for part in reversed(trace.path.parent.parts) if ITERATION.fullmatch(part)), None)
 
 
 def _one_iteration(traces: Sequence[Candidate], notes: list[Note]) -> Sequence[Candidate]:

@@ -10,6 +10,7 @@ from tracelens.notebook.results import (
     Recommendations,
     Verdict,
 )
+from tracelens.notebook.trend import Trend, read_trend
 
 __all__ = [
     "Breakdown",
@@ -19,6 +20,8 @@ __all__ = [
     "Prediction",
     "Recommendation",
     "Recommendations",
+    "Trend",
     "Verdict",
     "diagnose",
+    "read_trend",
 ]

@@ -14,6 +14,7 @@ from tracelens.analysis import Analysis
 from tracelens.analysis.costmodel import Fit
 from tracelens.analysis.exposure import TIMES
 from tracelens.analysis.memory import MemoryPeak
+from tracelens.analysis.stragglers import Straggler
 from tracelens.model.units import microseconds
 from tracelens.report.breakdown_document import rates
 from tracelens.whatif import Edit, Prediction
@@ -59,19 +60,7 @@ def summary_document(diagnosis: Diagnosis) -> Document:
             {**{name: row[name] for name in ("stage", "ranks", "collectives")}, "typical_step": _times(row)}
             for row in analysis.stage_times.iter_rows(named=True)
         ],
-        "stragglers": [
-            {
-                "rank": late.rank,
-                **_times(asdict(late), ("peer_wait", "cost", "lag")),
-                "cost_basis": "replay" if late.cost_is_replayed else "lag",
-                "rotating": late.rotating,
-                "occasional": late.occasional,
-                "together": late.together,
-                "steps": late.steps,
-                "doing": late.doing,
-            }
-            for late in diagnosis.stragglers
-        ],
+        "stragglers": [straggler_document(late) for late in diagnosis.stragglers],
         "traffic": [
             {
                 "axis": row["axis"],
@@ -86,6 +75,19 @@ def summary_document(diagnosis: Diagnosis) -> Document:
         ],
         "ranks": _ranks(analysis),
         "health": msgspec.to_builtins(analysis.health),
+    }
+
+
+def straggler_document(late: Straggler) -> Document:
+    return {
+        "rank": late.rank,
+        **_times(asdict(late), ("peer_wait", "cost", "lag")),
+        "cost_basis": "replay" if late.cost_is_replayed else "lag",
+        "rotating": late.rotating,
+        "occasional": late.occasional,
+        "together": late.together,
+        "steps": late.steps,
+        "doing": late.doing,
     }
 
 

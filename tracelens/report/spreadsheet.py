@@ -10,7 +10,9 @@ from tracelens.compare import Comparison
 from tracelens.model.units import printable
 from tracelens.report.comparison_document import comparison_document
 from tracelens.report.documents import Document, buckets_document, recommendations_document
+from tracelens.report.trend_document import trend_document
 from tracelens.report.tuning import TRIAL_COLUMNS, tuning_document
+from tracelens.trend.history import History
 from tracelens.tuning.judgement import Judgement
 
 RUN_COLUMNS = (
@@ -19,6 +21,12 @@ RUN_COLUMNS = (
     "axis", "phase", "step_kind", "micro_batch", "shape", "dtype", "members", "payload_bytes", "transfer_us",
     "transfer_is_bound", "exposed_us", "peer_wait_us", "packing_us", "lead_us", "bus_bandwidth_gbps", "efficiency",
     "cause", "flags", "note", "stage", "purpose", "occasional",
+)  # fmt: skip
+TREND_COLUMNS = (
+    "record", "label", "iteration", "step_us", "compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us",
+    "bus_bandwidth_gbps", "transfer_is_bound", "peak_allocated_bytes", "peak_reserved_bytes", "stragglers",
+    "stragglers_known", "comparable", "world_size", "recorded_ranks", "mesh", "collectives_per_step", "synthetic",
+    "figure", "kind", "last", "unit", "before", "after", "part", "note",
 )  # fmt: skip
 COMPARISON_COLUMNS = (*RUN_COLUMNS[:5], "unit", "a", "b", "change", *RUN_COLUMNS[5:])
 
@@ -43,6 +51,24 @@ def comparison_csv(comparison: Comparison) -> str:
 
 def tuning_csv(judgement: Judgement) -> str:
     return _table(TRIAL_COLUMNS, tuning_document(judgement)["trials"])
+
+
+def trend_csv(history: History) -> str:
+    body = trend_document(history)
+    records = [
+        {"record": "verdict", "kind": body["verdict"], "note": body["sentence"]},
+        *({**row, "record": "recording", "stragglers": _late_ranks(row)} for row in body["recordings"]),
+        *(
+            {**row, "record": "change", "label": row["first"], "bus_bandwidth_gbps": None, "note": row["sentence"]}
+            for row in body["changes"]
+        ),
+        *({**row, "record": state, "note": row["cause"]} for state in ("waiting", "broken") for row in body[state]),
+    ]
+    return _table(TREND_COLUMNS, records)
+
+
+def _late_ranks(recording: Document) -> str:
+    return " ".join(str(late["rank"]) for late in recording["stragglers"])
 
 
 def _bar_record(bar: Document) -> Document:

@@ -20,10 +20,13 @@ from tracelens.report.critical_path_document import critical_path_sums
 from tracelens.report.documents import Document, buckets_document, recommendations_document, summary_document
 from tracelens.report.html import as_html
 from tracelens.report.markdown import as_markdown
+from tracelens.report.pages import trend
 from tracelens.report.pages.comparison import comparison_report
 from tracelens.report.pages.whole_run import run_report
 from tracelens.report.target import REPORT_SUFFIXES, checked_target
+from tracelens.report.trend_document import trend_document
 from tracelens.report.tuning import tuning_document, tuning_page
+from tracelens.trend.history import History
 from tracelens.tuning.judgement import Judgement
 
 REPORT_SCHEMA = 1
@@ -62,6 +65,18 @@ def write_tuning_report(path: str | os.PathLike[str], folder: Path) -> None:
         ".csv": lambda: spreadsheet.tuning_csv(judgement),
     }
     with atomic_write(target, folder.rglob("*.json")) as stream:
+        stream.write(formats[suffix]().encode())
+
+
+def write_trend_report(path: str | os.PathLike[str], history: History) -> None:
+    target, suffix = checked_target(path, REPORT_SUFFIXES)
+    formats: dict[str, Callable[[], str]] = {
+        ".html": lambda: as_html(trend.trend_page(history)),
+        ".md": lambda: as_markdown(trend.trend_page(history)),
+        ".json": lambda: _json("trend", trend_document(history), trend.warnings(history)),
+        ".csv": lambda: spreadsheet.trend_csv(history),
+    }
+    with atomic_write(target) as stream:
         stream.write(formats[suffix]().encode())
 
 

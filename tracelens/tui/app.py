@@ -14,17 +14,20 @@ from textual.screen import Screen
 from textual.widget import Widget
 
 from tracelens.advice.diagnosis import Diagnosis
-from tracelens.advice.opening import open_run
+from tracelens.advice.opening import Opener, open_run
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import printable
+from tracelens.trend.folders import folder_of
+from tracelens.trend.watch import Watch
 from tracelens.tui.keys import Key, keys_of
-from tracelens.tui.opening import Opener, Source
+from tracelens.tui.opening import Source
 from tracelens.tui.screens.loading import LoadingScreen
 from tracelens.tui.screens.picker import Picker
 from tracelens.tui.screens.run import VIEWS, RunScreen
 from tracelens.tui.screens.trials import TrialsScreen
 from tracelens.tui.theme import DARK, LIGHT, mark_variables
 from tracelens.tui.threads import AnalysisFailed
+from tracelens.tui.view import OpenRuns
 from tracelens.tuning.judgement import Judgement
 from tracelens.tuning.record import tuning_among
 
@@ -46,10 +49,11 @@ class TracelensApp(App[TracelensError | None]):
 
     def __init__(self, run: Source = (), against: Source = (), opener: Opener = open_run) -> None:
         super().__init__()
-        self._given, self._opener = [source for source in (run, against) if source], opener
+        self._sources, self._opener = [source for source in (run, against) if source], opener
         self._tuning = None if isinstance(run, Diagnosis) else tuning_among(run)
         self._judgement = self._tuning and Judgement.of(self._tuning)
         self._shown: RunScreen | None = None
+        self._job_watch: Watch | None = None
         self._folder = os.path.join(os.getcwd(), "")
         self.animation_level = "none"
         self.register_theme(DARK)
@@ -69,7 +73,7 @@ class TracelensApp(App[TracelensError | None]):
         if self._tuning:
             return await self._show_trials(self._tuning)
         runs = []
-        for source in self._given or [None]:  # type: ignore[list-item]
+        for source in self._sources or [None]:  # type: ignore[list-item]
             run = await (self._load(source) if source else self._pick("Open a run"))
             if isinstance(run, AnalysisFailed):
                 run = await self._pick("Open another run", str(run))
@@ -113,8 +117,28 @@ class TracelensApp(App[TracelensError | None]):
 
     async def _show(self, run: Diagnosis, against: Diagnosis | None = None) -> None:
         show = self.switch_screen if self._shown else self.push_screen
-        self._shown = RunScreen(run, against)
+        self._shown = RunScreen(run, against, self._watch_beside(run))
         await show(self._shown)
+
+    def _watch_beside(self, run: Diagnosis) -> Watch | None:
+        """It is kept from one recording of a job to the next, so that the others are not read again."""
+        if (folder := folder_of(run.analysis.run)) is None:
+            return None
+        if self._job_watch is None or self._job_watch.job != folder.parent:
+            self._job_watch = Watch(folder.parent, self._opener)
+        return self._job_watch
+
+    @work
+    async def on_open_runs(self, message: OpenRuns) -> None:
+        runs = []
+        for folder in message.folders:
+            run = await self._load([str(folder)])
+            if isinstance(run, TracelensError):
+                self.notify(printable(str(run)), severity="error", markup=False)
+            if not isinstance(run, Diagnosis):
+                return
+            runs.append(run)
+        await self._show(*runs)
 
     @work
     async def action_open(self) -> None:

@@ -1,20 +1,19 @@
 """`e`: write the report of what is open."""
 
 import os
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 from textual.widget import Widget
 
-from tracelens.advice.diagnosis import Diagnosis
 from tracelens.model.units import printable
 from tracelens.report.target import REPORT_SUFFIXES
-from tracelens.report.writer import write_report
 from tracelens.tui.screens.prompt import Prompt
 from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
 
 
-def export(owner: Widget, diagnosis: Diagnosis, against: Diagnosis | None) -> None:
+def export(owner: Widget, subject: str, write_to: Callable[[Path], None]) -> None:
     warned: set[str] = set()
 
     def check(text: str) -> str | None:
@@ -26,7 +25,7 @@ def export(owner: Widget, diagnosis: Diagnosis, against: Diagnosis | None) -> No
         return None
 
     def write(path: Path) -> str:
-        write_report(path, diagnosis, against)
+        write_to(path)
         return f"Wrote {printable(str(path))}"
 
     def start(text: str | None) -> None:
@@ -35,8 +34,9 @@ def export(owner: Widget, diagnosis: Diagnosis, against: Diagnosis | None) -> No
             owner.notify("Writing the report…", timeout=1.5)
             run_then(owner, lambda: write(path), lambda said: owner.notify(said, markup=False), lock=DIAGNOSIS_LOCK)
 
-    stem = "tracelens-comparison" if against else "tracelens-report"
-    names = (f"{stem}{f'-{number}' if number > 1 else ''}.html" for number in count(1))
+    names = (f"tracelens-{subject}{f'-{number}' if number > 1 else ''}.html" for number in count(1))
     free = next(name for name in names if not os.path.lexists(name))
     hint = f"The ending picks the format: {', '.join(REPORT_SUFFIXES)}"
-    owner.app.push_screen(Prompt("Export the comparison" if against else "Export a report", hint, free, check), start)
+    owner.app.push_screen(
+        Prompt("Export a report" if subject == "report" else f"Export the {subject}", hint, free, check), start
+    )

@@ -1,14 +1,13 @@
 """A diagnosis that the views can read without waiting."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.model.errors import Cancelled
 
 Source = Diagnosis | Sequence[str]  # a run, or its paths
-Progress = Callable[[int, int], None]
-Opener = Callable[[Sequence[str], Progress, threading.Event], Diagnosis]
+WORKERS_STOP = 0.8  # seconds that the processes which read take to end
 
 _MEASUREMENTS = (
     "times", "rank_times", "stretches", "collectives", "causes", "idle_causes", "health", "mesh", "fits", "buckets",

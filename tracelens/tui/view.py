@@ -1,7 +1,8 @@
 """What every numbered tab has in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from textual.message import Message
@@ -33,6 +34,13 @@ class ShowView(Message):
     """Go to the view with this title. Esc comes back."""
 
     title: str
+
+
+@dataclass
+class OpenRuns(Message):
+    """Open the run in a folder, or compare those in two."""
+
+    folders: Sequence[Path]
 
 
 class View(Widget):

@@ -35,22 +35,22 @@ class HelpScreen(ModalScreen[None]):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012  (Textual declares it)
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,question_mark,q", "dismiss", "Close")]
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, views: int) -> None:
         super().__init__(classes="over")
-        self._view = view
+        self._view, self._views = view, views
 
     def compose(self) -> ComposeResult:
         view = self._view
-        own = [(key.keys, key.meaning) for key in keys_of([*view.walk_children(), view])]
+        of_view = [(key.keys, key.meaning) for key in keys_of([*view.walk_children(), view])]
         shared = [(key.keys, key.meaning) for key in keys_of([view.screen, self.app]) if not key.keys.isdigit()]
         with VerticalScroll(classes="dialog") as dialog:
             dialog.border_title, dialog.border_subtitle = view.TITLE, "↑ ↓ scroll · esc closes"
             yield Static(view.ABOUT, markup=False)
             with Container(id="columns"):
                 with Vertical(id="keys"):
-                    yield from _section("Keys", own, "bold")
+                    yield from _section("Keys", of_view, "bold")
                     yield from _section(
-                        "Everywhere", [("1-7", "Choose a view"), ("tab", "Next panel"), *shared], "bold"
+                        "Everywhere", [(f"1-{self._views}", "Choose a view"), ("tab", "Next panel"), *shared], "bold"
                     )
                 with Vertical(id="figures"):
                     yield from _section("On this screen", list(view.FIGURES.items()), "bold")

@@ -12,13 +12,12 @@ from textual.screen import ModalScreen
 from textual.widgets import ProgressBar, Static
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.advice.opening import Opener
 from tracelens.model import units
 from tracelens.model.errors import Cancelled, TracelensError
 from tracelens.tui.header import shorten_left
-from tracelens.tui.opening import Opener, Source, measured
+from tracelens.tui.opening import WORKERS_STOP, Source, measured
 from tracelens.tui.threads import in_thread
-
-_WORKERS_STOP = 0.8  # seconds
 
 
 class LoadingScreen(ModalScreen[Diagnosis | TracelensError | None]):
@@ -50,7 +49,7 @@ class LoadingScreen(ModalScreen[Diagnosis | TracelensError | None]):
     async def on_unmount(self) -> None:
         # The app may be about to exit, and the processes that read must not outlive it.
         self._cancel.set()
-        await asyncio.to_thread(self._read.wait, _WORKERS_STOP)
+        await asyncio.to_thread(self._read.wait, WORKERS_STOP)
 
     def _note_progress(self, done: int, total: int) -> None:
         self._progress = done, total

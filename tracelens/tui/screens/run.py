@@ -1,5 +1,6 @@
 """One open run: the header, the numbered tabs and their views."""
 
+from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -11,6 +12,8 @@ from textual.widget import Widget
 from textual.widgets import Tab, Tabs
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.report.writer import write_report, write_trend_report
+from tracelens.trend.watch import Watch
 from tracelens.tui.exporting import export
 from tracelens.tui.header import RunHeader
 from tracelens.tui.key_bar import KeyBar
@@ -25,15 +28,32 @@ from tracelens.tui.views.memory import MemoryView
 from tracelens.tui.views.overview import OverviewView
 from tracelens.tui.views.ranks import RanksView
 from tracelens.tui.views.timeline import TimelineView
+from tracelens.tui.views.trend import TrendView
 
 VIEWS: dict[str, type[View]] = {
     view.TITLE: view
-    for view in (OverviewView, TimelineView, BucketsView, RanksView, MemoryView, AdviceView, CompareView, BreakdownView)
-}
+    for view in (
+        OverviewView, TimelineView, BucketsView, RanksView, MemoryView, AdviceView, CompareView, BreakdownView,
+        TrendView,
+    )
+}  # fmt: skip
+SHORT_TITLES = {"Overview": "Run", "Timeline": "Time", "Breakdown": "Ops"}
 
 
 class ViewTabs(Tabs, can_focus=False):
     """The digits and the mouse choose a tab, so the focus can stay in the view."""
+
+    def on_resize(self) -> None:
+        """Where the titles do not fit, they move closer, and all but the open one are shortened."""
+        self.set_class(sum(len(f" 1 {title} ") for title in VIEWS) > self.size.width, "-narrow")
+        self.relabel()
+
+    def relabel(self) -> None:
+        for digit, (title, tab) in enumerate(zip(VIEWS, self.query(Tab), strict=True), 1):
+            is_short = self.has_class("-narrow") and tab.id != self.active
+            tab.label = Content.assemble(
+                (f"{digit} ", "$primary"), SHORT_TITLES.get(title, title) if is_short else title
+            )
 
 
 class RunScreen(Screen[None]):
@@ -48,9 +68,9 @@ class RunScreen(Screen[None]):
         Binding("question_mark", "help", "Help", tooltip="Explain this view"),
     ]
 
-    def __init__(self, diagnosis: Diagnosis, against: Diagnosis | None) -> None:
+    def __init__(self, diagnosis: Diagnosis, against: Diagnosis | None, job_watch: Watch | None = None) -> None:
         super().__init__()
-        self.diagnosis, self.against = diagnosis, against
+        self.diagnosis, self.against, self._job_watch = diagnosis, against, job_watch
         self._views: dict[str, View] = {}
         self._focus: dict[str, Widget | None] = {}
         self._title = CompareView.TITLE if against else OverviewView.TITLE
@@ -62,8 +82,7 @@ class RunScreen(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield RunHeader(self.diagnosis.analysis)
-        labels = ((Content.assemble((f"{digit} ", "$primary"), title), title) for digit, title in enumerate(VIEWS, 1))
-        yield ViewTabs(*(Tab(label, id=f"tab-{title}") for label, title in labels), active=f"tab-{self._title}")
+        yield ViewTabs(*(Tab(title, id=f"tab-{title}") for title in VIEWS), active=f"tab-{self._title}")
         yield Container(id="views")
         yield KeyBar()
 
@@ -75,17 +94,22 @@ class RunScreen(Screen[None]):
         for view in self._views.values():
             view.restyle()
 
+    def _build(self, title: str) -> View:
+        if title == CompareView.TITLE:
+            return CompareView(self.diagnosis, self.against)
+        return TrendView(self.diagnosis, self._job_watch) if title == TrendView.TITLE else VIEWS[title](self.diagnosis)
+
     async def _show(self, title: str) -> View:
         self._focus[self._title], self._title = self.focused, title
         self.set_focus(None)
         for other in self._views.values():
             other.display = title == other.TITLE
         if title not in self._views:
-            compares = title == CompareView.TITLE
-            self._views[title] = CompareView(self.diagnosis, self.against) if compares else VIEWS[title](self.diagnosis)
+            self._views[title] = self._build(title)
             await self.query_one("#views").mount(self.view)
         with self.prevent(Tabs.TabActivated):
             self.query_one(ViewTabs).active = f"tab-{title}"
+        self.query_one(ViewTabs).relabel()
         last = self._focus.get(title)
         if self.focused is None:
             self.set_focus(last if last in self.focus_chain else next(iter(self.focus_chain), None), False)
@@ -105,10 +129,18 @@ class RunScreen(Screen[None]):
         await self._show(self._trail.pop())
 
     def action_help(self) -> None:
-        self.app.push_screen(HelpScreen(self.view))
+        self.app.push_screen(HelpScreen(self.view, len(VIEWS)))
 
     def action_export(self) -> None:
-        export(self, self.diagnosis, self.against if self._title == CompareView.TITLE else None)
+        if isinstance(self.view, TrendView) and self.view.history:
+            export(self, "trend", partial(write_trend_report, history=self.view.history))
+        else:
+            against = self.against if self._title == CompareView.TITLE else None
+            export(
+                self,
+                "comparison" if against else "report",
+                partial(write_report, diagnosis=self.diagnosis, against=against),
+            )
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return bool(self._trail) if action == "back" else True

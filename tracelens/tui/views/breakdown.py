@@ -8,21 +8,30 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from tracelens.analysis.breakdown import LEVELS, Breakdown, break_down
+from tracelens.report.blocks import Facts
 from tracelens.report.pages.breakdown import breakdown_sheet
 from tracelens.report.pages.hardware import hardware_facts
 from tracelens.report.sheets import FrameRows, Row, Sheet
-from tracelens.tui.view import ShowPlace, View
-from tracelens.tui.widgets.bars import facts, muted, plain, wrapped
+from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
+from tracelens.tui.view import ShowPlace
+from tracelens.tui.widgets.bars import COMPUTE, EXPOSED, facts, legend, muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
 from tracelens.tui.widgets.figures import defined
-from tracelens.tui.widgets.responsive import titled
+from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, titled
 from tracelens.tui.widgets.sheet_table import SheetTable
 from tracelens.tui.widgets.table import Table
 
 MOST_NAME_LINES = 2
 
 
-class BreakdownView(View):
+class Preview(SheetTable[Row], can_focus=False):
+    """What the selected row holds. It is only looked at."""
+
+    def clicked(self, x: int, line: int, chooses: bool) -> None:
+        pass
+
+
+class BreakdownView(ResponsiveView):
     TITLE = "Breakdown"
     ABOUT = "Where the device's time goes, and how well the hardware is used. Enter shows a row's longest kernel."
     FIGURES: ClassVar = {
@@ -37,6 +46,7 @@ class BreakdownView(View):
             "right,l", "open_row", "Open", tooltip="Open the row: its blocks, its ops or its kernels", priority=True
         ),
         Binding("left,h", "close_row", "Close", tooltip="Go back to the rows above", priority=True),
+        flip_binding("Hardware"),
     ]
 
     def compose(self) -> ComposeResult:
@@ -45,11 +55,21 @@ class BreakdownView(View):
         self._sheet = Sheet[Row]("Time", (), (), empty="Summing…")
         self._table = SheetTable(self._sheet, id="breakdown-table", classes="panel -leads")
         self._about, self._hardware = Drawing(id="breakdown-row"), Drawing(id="hardware", classes="panel")
-        yield from (self._table, self._about, titled(self._hardware, "Hardware use"))
+        self._inside = Preview(self._sheet, id="breakdown-inside")
+        yield from (self._table, self._about, self._inside, titled(self._hardware, "Hardware use"))
 
     def on_mount(self) -> None:
-        self.run_slow(lambda: hardware_facts(self.analysis), lambda use: self._hardware.show(partial(facts, use.rows)))
+        self.run_slow(
+            lambda: hardware_facts(self.analysis), lambda use: self._hardware.show(partial(self._hardware_lines, use))
+        )
         self.run_slow(partial(break_down, self.analysis), self._show)
+
+    def _hardware_lines(self, use: Facts, width: int) -> list[Content]:
+        return facts(use.rows[:1] if self.has_class("-small") and not self.has_class("-flipped") else use.rows, width)
+
+    def show_page(self, second: bool) -> None:
+        super().show_page(second)
+        self._hardware.refresh(layout=True)
 
     def _show(self, breakdown: Breakdown, cursor: int = 0) -> None:
         self._shown, self._sheet, self._table.sorted_by = breakdown, breakdown_sheet(breakdown), ("time", True)
@@ -60,17 +80,25 @@ class BreakdownView(View):
     def on_cursor_list_highlighted(self) -> None:
         self._about.show(self._about_lines)
         self.refresh_bindings()
+        if self._shown and (row := self._table.selected):
+            run_then(self, partial(self._shown.opened, row["name"]), self._show_inside, "inside", DIAGNOSIS_LOCK)
+
+    def _show_inside(self, inner: Breakdown | None) -> None:
+        self.set_class(inner is None, "-innermost")
+        if inner:
+            self._inside.show_sheet(breakdown_sheet(inner), "→ opens it")
 
     def _about_lines(self, width: int) -> list[Content]:
         """The note, or else the whole of a name that the table may have cut."""
         if self._sheet.note or not (row := self._table.selected):
-            return wrapped(muted(self._sheet.note), width)
+            key = [] if self.has_class("-small") else legend((COMPUTE, EXPOSED), width)
+            return [*key, *wrapped(muted(self._sheet.note), width)]
         return wrapped(plain(row["name"]), width)[:MOST_NAME_LINES]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "open_row":
             return bool(self._shown and self._shown.by != "kernel")
-        return bool(self._above) if action == "close_row" else True
+        return bool(self._above) if action == "close_row" else super().check_action(action, parameters)
 
     def action_next_level(self) -> None:
         if self._shown:
