@@ -41,6 +41,10 @@ class HardwareUse:
     def shortened_by(self, gain: float) -> "HardwareUse":
         return replace(self, step=self.step - gain)
 
+    def on_more_ranks(self, factor: float) -> "HardwareUse":
+        """Each keeps its batch."""
+        return replace(self, tokens=self.tokens and round(self.tokens * factor))
+
 
 def measure_use(usage: pl.DataFrame, step: float, tokens: int | None) -> HardwareUse:
     def total(column: str, rows: pl.DataFrame) -> float:

@@ -100,6 +100,11 @@ def _device_class(device_name: str | None) -> DeviceClass:
     )
 
 
+def usual_network(device_name: str | None) -> float:
+    """Nominal GB/s for each GPU."""
+    return _device_class(device_name).network
+
+
 def fastest_bus(kind: Kind, device_name: str | None, on_cpu: bool) -> float:
     """GB/s. A collective that seems faster has a wrong size."""
     if on_cpu:
@@ -110,7 +115,10 @@ def fastest_bus(kind: Kind, device_name: str | None, on_cpu: bool) -> float:
     return fastest * (2 if kind is Kind.ALL_REDUCE else 1.2)
 
 
-def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement: Placement) -> Prior:
+def nccl_prior(
+    kind: Kind, ranks: int | None, device_name: str | None, placement: Placement, network: float | None = None
+) -> Prior:
+    """`network` is the nominal GB/s for each GPU, where it is not that of the device's usual adapter."""
     device = _device_class(device_name)
     size = max(ranks or 2, 2)
     wire_factor = bus_factor(kind, size) or 1
@@ -122,7 +130,7 @@ def nccl_prior(kind: Kind, ranks: int | None, device_name: str | None, placement
         nodes = max(size // adapters, 2)
         # An all-reduce can reduce within each node first, and then climb a tree of nodes.
         across = 2 * (nodes - 1) / nodes if kind is Kind.ALL_REDUCE else wire_factor
-        beta = max(beta, across / (NETWORK_SHARE * device.network * adapters))
+        beta = max(beta, across / (NETWORK_SHARE * (network or device.network) * adapters))
         if kind is Kind.ALL_REDUCE:
             latency = min(latency, default_latency(kind, adapters + 4 * round(log2(nodes)), False))
     placed = placement.crosses_nodes is not None and placement.ranks_in_node is not None

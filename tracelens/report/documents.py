@@ -9,6 +9,7 @@ import msgspec
 import polars as pl
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.advice.findings import Findings
 from tracelens.advice.recommendation import Recommendation
 from tracelens.analysis import Analysis
 from tracelens.analysis.costmodel import Fit
@@ -195,7 +196,9 @@ def _settings(edit: Edit) -> Document:
     }
 
 
-def prediction_document(diagnosis: Diagnosis, prediction: Prediction) -> Document:
+def prediction_document(diagnosis: Findings, prediction: Prediction, snippet: str | None = None) -> Document:
+    if snippet is None:
+        snippet = "" if prediction.declined else diagnosis.snippet(prediction.edit)
     extra = prediction.extra_memory
     return {
         "change": prediction.edit.title,
@@ -218,7 +221,7 @@ def prediction_document(diagnosis: Diagnosis, prediction: Prediction) -> Documen
         },
         "schedule": [_bucket_description(bucket) for bucket in prediction.buckets],
         "caveats": prediction.caveats,
-        "snippet": "" if prediction.declined else diagnosis.snippet(prediction.edit),
+        "snippet": snippet,
     }
 
 

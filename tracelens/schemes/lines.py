@@ -38,10 +38,11 @@ def bf16_policy(analysis: Analysis) -> str:
     return (f"param_dtype={computes_in}, " if computes_in else "") + "reduce_dtype=torch.bfloat16"
 
 
-def hybrid_mesh(analysis: Analysis, shards: int) -> str:
+def hybrid_mesh(analysis: Analysis, shards: int, new_world_size: int | None = None) -> str:
     sizes, world_size = {axis.traffic: axis.size or 1 for axis in reversed(analysis.axes)}, analysis.run.world_size
     data_parallel = sizes.get(Traffic.FSDP, world_size) * sizes.get(Traffic.HSDP, 1)
-    replicas, device = data_parallel // shards, "cpu" if analysis.run.on_cpu else "cuda"
+    replicas = data_parallel * (new_world_size or world_size) // world_size // shards
+    device = "cpu" if analysis.run.on_cpu else "cuda"
     mesh = (
         "from torch.distributed.device_mesh import init_device_mesh\n\n"
         f'mesh = init_device_mesh("{device}", ({replicas}, {shards}), mesh_dim_names=("replicate", "shard"))'

@@ -17,10 +17,10 @@ REGISTRY: tuple[type[Scheme], ...] = (Compiled, InductorOptions, Fsdp2, Fsdp1, D
 
 
 class Schemes:
-    """`budget` is the bytes by which a schedule may raise the peak."""
+    """`budget` is the bytes by which a schedule may raise the peak. `recording` stands in for the run's own steps."""
 
-    def __init__(self, analysis: Analysis, budget: int) -> None:
-        recording = Recording(analysis)
+    def __init__(self, analysis: Analysis, budget: int, recording: Recording | None = None) -> None:
+        recording = recording or Recording(analysis)
         self.budget = budget
         self.usable = [scheme(recording, budget) for scheme in REGISTRY if scheme.fits(analysis)]
         self.predictor = Predictor(recording, self.for_edit)

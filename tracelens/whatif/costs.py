@@ -32,6 +32,14 @@ class Correction(NamedTuple):
     wake_up: float = 0.0  # before the first of a burst
 
 
+class Replicas(NamedTuple):
+    """An axis that the recorded run lacks, over which each reduced shard is all-reduced."""
+
+    axis: str
+    ranks: int
+    link: str
+
+
 class _Sample(NamedTuple):
     transfer: Transfer
     excess: float  # of its recorded time over `curve`
@@ -44,6 +52,8 @@ class Costs:
     backend: Backend
     outlook: Outlook
     corrections: dict[Lane, Correction]
+    fits: dict[Lane, Fit]
+    replicas: Replicas | None = None
 
     def pick(self, values: tuple[float, float, float]) -> float:
         return values[OUTLOOKS.index(self.outlook)]
@@ -60,7 +70,7 @@ class Costs:
         return self.pick(PROFILER_EVENT)
 
     def fit(self, like: Transfer) -> Fit | None:
-        return self.analysis.fits.get((like.axis, like.kind))
+        return self.fits.get((like.axis, like.kind))
 
     def time(self, like: Transfer, payload: float, queued: bool) -> float:
         """Of a collective of that axis and kind. `queued` is whether the link gets no rest before it."""

@@ -6,6 +6,7 @@ from typing import Literal
 from tracelens.model.terms import Activity
 
 Wrap = Literal["module", "auto"]
+_SCHEDULE = ("bucket_mb", "first_buckets_mb", "wrap", "search", "memory_budget", "reorder", "prefetch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,15 @@ class Edit:
 
     @property
     def schedule_only(self) -> "Edit":
-        fields = ("bucket_mb", "first_buckets_mb", "wrap", "search", "memory_budget", "reorder", "prefetch")
-        return Edit(**{name: getattr(self, name) for name in fields})
+        return Edit(**{name: getattr(self, name) for name in _SCHEDULE})
+
+    @property
+    def without_schedule(self) -> "Edit":
+        return replace(self, **{name: getattr(Edit, name) for name in _SCHEDULE})
+
+    @property
+    def changes_something(self) -> bool:
+        return self != Edit()
 
     @property
     def fits_a_plan(self) -> bool:

@@ -18,6 +18,7 @@ from tracelens.whatif.prediction import Prediction
 from tracelens.whatif.recording import MOST_STEPS, Recording
 from tracelens.whatif.replay import replay
 from tracelens.whatif.simulate import RankOutcome, Simulation
+from tracelens.whatif.step_graph import StepGraph
 
 MODEL_DOUBT = 0.15  # of a predicted change: what no assumption's range covers
 UNTIMED_DOUBT = 0.1  # of it, on top, for a device on which no prediction has been checked
@@ -31,6 +32,14 @@ class _Outcome(NamedTuple):
     collectives: int
 
 
+class SimulatedStep(NamedTuple):
+    """The mean over steps and ranks, free of the profiler's overhead."""
+
+    time: float
+    exposed: float
+    collectives: float
+
+
 class Predictor:
     """`scheduler_for` gives the scheme that would carry an edit out."""
 
@@ -42,18 +51,20 @@ class Predictor:
 
     @cached_property
     def unchanged(self) -> Prediction:
-        return replay(self.recording)
+        return replay(self.recording.recorded)
 
     def predict(self, edit: Edit, with_range: bool = True) -> Prediction:
         """Without the range it takes a third of the time."""
-        key, base = (edit, with_range), self.unchanged
-        if key not in self._predictions:
+        if (key := (edit, with_range)) not in self._predictions:
             try:
                 self._predictions[key] = self._predict(edit, with_range)
             except Inapplicable as reason:
-                figures = dict.fromkeys(("ratio", "ratio_range", "collectives", "extra_memory"))
-                self._predictions[key] = replace(base, edit=edit, declined=str(reason), **figures)  # type: ignore[arg-type]
+                self._predictions[key] = self.declining(edit, str(reason))
         return self._predictions[key]
+
+    def declining(self, edit: Edit, reason: str) -> Prediction:
+        figures = dict.fromkeys(("ratio", "ratio_range", "collectives", "extra_memory"))
+        return replace(self.unchanged, edit=edit, declined=reason, **figures)  # type: ignore[arg-type]
 
     def _predict(self, edit: Edit, with_range: bool) -> Prediction:
         base, scheduler = self.unchanged, self._scheduler_for(edit)
@@ -154,6 +165,25 @@ class Predictor:
         """The first rank's typical step under the edit. Raises Inapplicable."""
         graphs = self._editor.edited(self.analysis.typical.step, edit, "expected").graphs
         return Simulation(graphs, self.recording.costs["expected"].slowdown, edit.on_time).outcome()
+
+    @cached_property
+    def unchanged_step(self) -> SimulatedStep:
+        return self.simulated(Edit())
+
+    def simulated(self, edit: Edit, adjust: Callable[[StepGraph], StepGraph] = lambda graph: graph) -> SimulatedStep:
+        """`adjust` changes each edited graph. Raises Inapplicable."""
+        time = exposed = collectives = 0.0
+        for step, weight in self.recording.weights.items():
+            try:
+                graphs = self._editor.edited(step, edit, "expected").graphs
+            except Inapplicable:  # in a cycle, an edit may touch only one kind of step
+                graphs = self._editor.edited(step, Edit(), "expected").graphs
+            simulation = Simulation(list(map(adjust, graphs)), self.recording.costs["expected"].slowdown, edit.on_time)
+            outcomes = map(simulation.outcome, range(len(graphs)))
+            time += weight * simulation.step
+            exposed += weight * fmean((outcome.comm - outcome.compute).length for outcome in outcomes)
+            collectives += weight * len(graphs[0].transfers)
+        return SimulatedStep(time, exposed, collectives)
 
     def _evaluate(self, edit: Edit, outlook: Outlook) -> _Outcome:
         changed = unchanged = collectives = 0.0

@@ -22,6 +22,11 @@ class Recording:
     analysis: Analysis
     _graphs: dict[tuple[int, HostEdit], list[StepGraph]] = field(default_factory=dict, init=False)
 
+    @property
+    def recorded(self) -> "Recording":
+        """The steps as they really ran."""
+        return self
+
     @cached_property
     def backend(self) -> Backend:
         return backend_of(self.analysis)
@@ -68,4 +73,7 @@ class Recording:
     def costs(self) -> dict[Outlook, Costs]:
         graphs = [graph for step in self.weights for graph in self.graphs(step)]
         corrections = measure_corrections(self.analysis, graphs)
-        return {outlook: Costs(self.analysis, self.backend, outlook, corrections) for outlook in OUTLOOKS}
+        return {
+            outlook: Costs(self.analysis, self.backend, outlook, corrections, self.analysis.fits)
+            for outlook in OUTLOOKS
+        }

@@ -6,6 +6,9 @@ from typing import get_args
 
 from tracelens.model.errors import TracelensError
 from tracelens.whatif.edit import Edit, Wrap
+from tracelens.whatif.scaled_mesh import Cluster
+
+MOST_RANKS = 2**20
 
 
 def requested_edit(
@@ -47,3 +50,21 @@ def requested_edit(
         bandwidth_scale=bandwidth_scale,
         on_time=tuple(sorted(set(on_time))),
     )
+
+
+def requested_cluster(
+    world_size: int | None, gpus_per_node: int | None = None, network_bandwidth: float | None = None
+) -> Cluster | None:
+    """None without a world size."""
+    if world_size is None:
+        if gpus_per_node is not None or network_bandwidth is not None:
+            raise TracelensError(
+                "--gpus-per-node and --network-bandwidth describe another cluster: give --world-size too"
+            )
+        return None
+    for flag, number, least in (("world-size", world_size, 2), ("gpus-per-node", gpus_per_node, 1)):
+        if number is not None and not (isinstance(number, int) and least <= number <= MOST_RANKS):
+            raise TracelensError(f"--{flag} must be a whole number from {least} to {MOST_RANKS:,}, not {number}")
+    if network_bandwidth is not None and not 1e-3 <= network_bandwidth <= 1e4:
+        raise TracelensError(f"--network-bandwidth must be from 0.001 to 10,000 GB/s, not {network_bandwidth}")
+    return Cluster(world_size, gpus_per_node, network_bandwidth)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tracelens.analysis.link_prior import bus_factor
 from tracelens.model.terms import Kind, Phase, Traffic
 from tracelens.timeline.tensors import WIDTHS
-from tracelens.whatif.costs import Costs
+from tracelens.whatif.costs import Costs, Replicas
 from tracelens.whatif.edit import Edit, Inapplicable
 from tracelens.whatif.step_graph import StepGraph, Transfer
 
@@ -33,6 +33,8 @@ def with_fewer_bytes(graph: StepGraph, edit: Edit, costs: Costs) -> tuple[StepGr
 
 def with_other_links(graph: StepGraph, edit: Edit, costs: Costs) -> tuple[StepGraph, int]:
     kept = 0
+    if costs.replicas:
+        graph = _with_replicas(graph, costs.replicas, costs)
     if edit.shard_size is not None:
         graph, kept = _hybrid(graph, edit.shard_size, costs)
     if edit.bandwidth_scale != 1:
@@ -102,28 +104,43 @@ def _hybrid(graph: StepGraph, shards: int, costs: Costs) -> tuple[StepGraph, int
         transfers.append(replace(transfer, duration=duration, link="node" if in_node else transfer.link))
         if transfer.kind is Kind.REDUCE_SCATTER:
             across = transfer.size / shards * (bus_factor(Kind.ALL_REDUCE, ranks // shards) or 1) / outer
-            awaited = transfer.wait or transfer.issue
-            _, phase_end = graph.phases.get((Phase.BACKWARD, transfer.micro_batch), (awaited, awaited))
-            transfers.append(
-                replace(
-                    transfer,
-                    key=("replicas", transfer.key),
-                    row=None,
-                    channel="replicas",
-                    needs=(transfer.key,),
-                    kind=Kind.ALL_REDUCE,
-                    operation="replica_reduction",
-                    traffic=Traffic.HSDP,
-                    payload=transfer.size // shards,
-                    issue=transfer.issue.shifted(1e-9),
-                    wait=max(phase_end, awaited).shifted(0.9),
-                    duration=latency + across,
-                    demand=across / (latency + across),
-                    issue_cost=0,
-                    wait_cost=0,
-                    lead_in=0,
-                )
-            )
+            replica = _replica_reduction(graph, transfer, shards)
+            transfers.append(replace(replica, duration=latency + across, demand=across / (latency + across)))
     once = [transfer for transfer in scatters if transfer.micro_batch == scatters[0].micro_batch]
     parameters = sum(transfer.size // WIDTHS.get(transfer.dtype or "", 4) for transfer in once)
     return replace(graph, transfers=transfers), int(STATE_BYTES * parameters * (1 / shards - 1 / ranks))
+
+
+def _with_replicas(graph: StepGraph, replicas: Replicas, costs: Costs) -> StepGraph:
+    transfers = []
+    for transfer in graph.transfers:
+        transfers.append(transfer)
+        if transfer.operation and transfer.traffic is Traffic.FSDP and transfer.kind is Kind.REDUCE_SCATTER:
+            replica = _replica_reduction(graph, transfer, transfer.ranks)
+            replica.axis, replica.ranks, replica.link = replicas
+            replica.duration = costs.time(replica, replica.size, queued=True)
+            replica.demand = min(costs.bytes_time(replica, replica.size) / max(replica.duration, 1), 1)
+            transfers.append(replica)
+    return replace(graph, transfers=transfers)
+
+
+def _replica_reduction(graph: StepGraph, scatter: Transfer, shards: int) -> Transfer:
+    """The all-reduce of a scatter's result, which is awaited when backward ends. Its time is still to be set."""
+    awaited = scatter.wait or scatter.issue
+    _, phase_end = graph.phases.get((Phase.BACKWARD, scatter.micro_batch), (awaited, awaited))
+    return replace(
+        scatter,
+        key=("replicas", scatter.key),
+        row=None,
+        channel="replicas",
+        needs=(scatter.key,),
+        kind=Kind.ALL_REDUCE,
+        operation="replica_reduction",
+        traffic=Traffic.HSDP,
+        payload=scatter.size // shards,
+        issue=scatter.issue.shifted(1e-9),
+        wait=max(phase_end, awaited).shifted(0.9),
+        issue_cost=0,
+        wait_cost=0,
+        lead_in=0,
+    )

@@ -49,8 +49,11 @@ def _mfu(analysis: Analysis) -> str:
 
 def effect(analysis: Analysis, gain: float) -> str:
     """Such as "MFU 31% → 38%"; empty where neither that nor the tokens are known."""
-    before = analysis.hardware_use
-    after, changes = before.shortened_by(gain), []
+    return change_in_use(analysis.hardware_use, analysis.hardware_use.shortened_by(gain))
+
+
+def change_in_use(before: HardwareUse, after: HardwareUse) -> str:
+    changes = []
     is_telling = before.counted_product_share >= MOSTLY and (before.mfu or 1) >= SMALLEST_MFU
     if is_telling and before.mfu and after.mfu:
         changes.append(f"MFU {_at_least(before)}{percent(before.mfu)} → {percent(after.mfu)}")

@@ -1,0 +1,166 @@
+"""The recorded steps as they would be on another number of ranks. Edits and the search work on them as on any."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tracelens.analysis.link_prior import default_latency
+from tracelens.analysis.link_scaling import Hardware, ScaledLink, Spread, scale_link
+from tracelens.model.terms import Kind, Phase, Traffic
+from tracelens.timeline.tensors import WIDTHS
+from tracelens.whatif.backends import HostEdit
+from tracelens.whatif.costs import Correction, Costs, Lane, Outlook, Replicas
+from tracelens.whatif.edit import Inapplicable
+from tracelens.whatif.recording import AS_RECORDED, Recording
+from tracelens.whatif.scaled_mesh import ScaledMesh
+from tracelens.whatif.step_graph import StepGraph, Transfer
+from tracelens.whatif.traffic import STATE_BYTES
+
+LASTING_STATE_BYTES = 12  # a parameter, without the gradient, which need not be alive at the peak
+SHORTEST_KERNEL = 3_000  # ns that a kernel takes however small its shard is
+MOST_UNSIZED = 0.02  # of the time of the collectives that change
+REPLICAS = Traffic.HSDP.value, Kind.ALL_REDUCE
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledRecording(Recording):
+    source: Recording
+    mesh: ScaledMesh
+
+    @property
+    def recorded(self) -> Recording:
+        return self.source
+
+    @cached_property
+    def links(self) -> dict[Lane, ScaledLink]:
+        """Of the collectives that change."""
+        run, mesh, fits = self.analysis.run, self.mesh, self.analysis.fits
+        hardware = Hardware(run.first.info.device, run.on_cpu, mesh.cluster.network_bandwidth)
+        links = {
+            lane: scale_link(fit, *mesh.changes[lane[0]], hardware)
+            for lane, fit in fits.items()
+            if lane[0] in mesh.changes
+        }
+        if mesh.replicas:
+            if not (scatters := fits.get((mesh.growing.name, Kind.REDUCE_SCATTER))) or not scatters.beta:
+                raise Inapplicable("no FSDP group of known size and bandwidth was found")
+            links[REPLICAS] = scale_link(scatters, mesh.recorded, mesh.replicas, hardware, Kind.ALL_REDUCE)
+        return links
+
+    @property
+    def assumes_network(self) -> bool:
+        mesh = self.mesh
+        moves = [*mesh.changes.values(), *([(mesh.recorded, mesh.replicas)] if mesh.replicas else [])]
+        return any(after.placement.crosses_nodes and not before.placement.crosses_nodes for before, after in moves)
+
+    @cached_property
+    def costs(self) -> dict[Outlook, Costs]:
+        recorded, replicas = self.source.costs["expected"], self.mesh.replicas
+        corrections = dict(recorded.corrections)
+        for lane, link in self.links.items():
+            if not link.is_measured:  # what the fabric's curve misses says nothing of the network
+                corrections[lane] = corrections.get(lane, Correction())._replace(factor=1.0)
+        scaled = replace(
+            recorded,
+            fits=recorded.fits | {lane: link.fit for lane, link in self.links.items()},
+            corrections=corrections,
+            replicas=Replicas(REPLICAS[0], replicas.ranks, _link_of(replicas)) if replicas else None,
+        )
+        return {outlook: replace(scaled, outlook=outlook) for outlook in self.source.costs}
+
+    def graphs(self, step: int | None = None, host: HostEdit = AS_RECORDED) -> list[StepGraph]:
+        key = self.analysis.typical.step if step is None else step, host
+        if key not in self._graphs:
+            self._graphs[key] = [self._scaled(graph) for graph in self.source.graphs(*key)]
+        return self._graphs[key]
+
+    def at_the_edge(self, graph: StepGraph, is_slow: bool) -> StepGraph:
+        """With every link that changes at one end of its range. At the slow end the optimizer gains nothing."""
+        costs, transfers = self.costs["expected"], [transfer.copy() for transfer in graph.transfers]
+        for transfer in transfers:
+            if link := self.links.get((transfer.axis, transfer.kind)):
+                ratio = link.time_range(transfer.size)[is_slow] / max(link.fit.time(transfer.size), 1)
+                transfer.duration += (transfer.duration - costs.hidden_wait(transfer)) * (ratio - 1)
+        graph = replace(graph, transfers=transfers)
+        return _with_optimizer(graph, 1 / self.shard_ratio) if is_slow and self.shard_ratio < 1 else graph
+
+    @cached_property
+    def shard_ratio(self) -> float:
+        """The size of a rank's shard of the optimizer's work, over the recorded one."""
+        growing = self.mesh.growing
+        is_sharded = growing.traffic is Traffic.FSDP or (growing.name, Kind.REDUCE_SCATTER) in self.analysis.fits
+        return (growing.size or 1) / self.mesh.size if is_sharded else 1.0
+
+    @cached_property
+    def extra_state(self) -> int:
+        """Bytes by which FSDP's shards grow. Of a gain the least is counted, and of a loss the most."""
+        shards = [_sharded_parameters(graph) for graph in self.source.graphs()]
+        if self.mesh.growing.traffic is not Traffic.FSDP:
+            return 0
+        state = STATE_BYTES * max(shards) if self.shard_ratio > 1 else LASTING_STATE_BYTES * min(shards)
+        peaks = self.analysis.memory_peaks
+        return round(min(state, peaks[0].allocated if peaks else state) * (self.shard_ratio - 1))
+
+    def _scaled(self, graph: StepGraph) -> StepGraph:
+        changing = [transfer for transfer in graph.transfers if transfer.axis in self.mesh.changes]
+        unsized = [
+            transfer
+            for transfer in changing
+            if not self._has_model(transfer)
+            and transfer.traffic is not Traffic.BOOKKEEPING
+            and transfer.kind is not Kind.BARRIER
+        ]
+        if sum(task.duration for task in unsized) > MOST_UNSIZED * sum(task.duration for task in changing):
+            raise Inapplicable(
+                f"collectives on {unsized[0].axis} have no usable size, so latency cannot be told from bandwidth. "
+                "Record with record_shapes=True"
+            )
+        transfers = [self._rescaled(t, graph) if t.axis in self.mesh.changes else t for t in graph.transfers]
+        return _with_optimizer(replace(graph, transfers=transfers), self.shard_ratio)
+
+    def _has_model(self, transfer: Transfer) -> bool:
+        return transfer.size > 0 and (transfer.axis, transfer.kind) in self.links
+
+    def _rescaled(self, recorded: Transfer, graph: StepGraph) -> Transfer:
+        costs = self.source.costs["expected"], self.costs["expected"]
+        spreads, transfer = self.mesh.changes[recorded.axis], recorded.copy()
+        if self._has_model(recorded):
+            queued = recorded.complete and graph.is_hidden(recorded)
+            before, after = (side.time(recorded, recorded.size, queued) for side in costs)
+        else:
+            before, after = (
+                default_latency(recorded.kind, spread.ranks, self.analysis.run.on_cpu, spread.placement.crosses_nodes)
+                for spread in spreads
+            )
+        # A collective that was slow by chance keeps its delay, which does not grow with the group.
+        explained = recorded.duration - costs[0].hidden_wait(recorded)
+        transfer.duration += after - before if after >= before else explained * (after / before - 1)
+        transfer.ranks, transfer.link = spreads[1].ranks, _link_of(spreads[1])
+        if recorded.demand:
+            transfer.demand = min(costs[1].bytes_time(transfer, transfer.size) / max(transfer.duration, 1), 1)
+        return transfer
+
+
+def _link_of(spread: Spread) -> str:
+    return "node" if spread.placement.crosses_nodes is False else "network"
+
+
+def _sharded_parameters(graph: StepGraph) -> float:
+    """On this rank. A parameter can be gathered or reduced several times, so the smaller count holds."""
+    sharded = [transfer for transfer in graph.transfers if transfer.traffic is Traffic.FSDP]
+    gathers = [t for t in sharded if t.operation == "gather" and t.phase is not Phase.BACKWARD]
+    counts = [
+        sum(t.size / WIDTHS.get(t.dtype or "", 4) / t.ranks for t in same if t.micro_batch == same[0].micro_batch)
+        for same in (gathers, [t for t in sharded if t.operation == "reduction"])
+    ]
+    return min(filter(None, counts), default=0.0)
+
+
+def _with_optimizer(graph: StepGraph, ratio: float) -> StepGraph:
+    """With the optimizer's kernels on shards that are `ratio` times as large."""
+    inside = np.zeros(len(graph.runs), np.bool_)
+    for (phase, _), (start, end) in graph.phases.items():
+        inside[start.position : end.position] |= phase is Phase.OPTIMIZER
+    runs = graph.runs + np.maximum(graph.runs - SHORTEST_KERNEL, 0) * (inside & (graph.owners < 0)) * (ratio - 1)
+    return replace(graph, runs=runs, overlapped=graph.overlapped * runs / np.maximum(graph.runs, 1e-9))
