@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Prediction,
         Recommendation,
         Recommendations,
+        Scaling,
         Trend,
         Verdict,
         diagnose,
@@ -38,6 +39,7 @@ __all__ = [
     "Recommendation",
     "Recommendations",
     "Run",
+    "Scaling",
     "TracelensError",
     "Trend",
     "Verdict",
@@ -63,7 +65,7 @@ _HOMES = {
     **dict.fromkeys(
         ("Breakdown", "Comparison", "CriticalPath", "Diagnosis", "Prediction", "Recommendation"), "notebook"
     ),
-    **dict.fromkeys(("Recommendations", "Trend", "Verdict", "diagnose", "read_trend"), "notebook"),
+    **dict.fromkeys(("Recommendations", "Scaling", "Trend", "Verdict", "diagnose", "read_trend"), "notebook"),
 }
 
 if not TYPE_CHECKING:  # a type checker would accept any name

@@ -9,6 +9,8 @@ from typer import Option
 from tracelens.cli.common import warn
 from tracelens.cli.compare import CheckedPlan
 from tracelens.cli.loading import ALL_EXTRAS, Loading, Paths, reads_traces
+from tracelens.cli.predict import GpusPerNode, NetworkBandwidth, WorldSize
+from tracelens.model.errors import TracelensError
 
 
 @reads_traces(*ALL_EXTRAS)
@@ -19,6 +21,9 @@ def report(
         list[str] | None, Option(metavar="PATH", help="Compare with this run, which is B. Repeat it for more files.")
     ] = None,
     plan: CheckedPlan = None,
+    world_size: WorldSize = None,
+    gpus_per_node: GpusPerNode = None,
+    network_bandwidth: NetworkBandwidth = None,
     *,
     loading: Loading,
 ) -> None:
@@ -34,14 +39,18 @@ def report(
     from tracelens.report.target import REPORT_SUFFIXES, checked_target
     from tracelens.report.writer import write_tuning_report
     from tracelens.tuning.record import tuning_among
+    from tracelens.whatif.request import requested_cluster
 
     checked_target(output, REPORT_SUFFIXES)
+    cluster = requested_cluster(world_size, gpus_per_node, network_bandwidth)
     if folder := tuning_among(paths, [*(against or ()), *filter(None, [plan])]):
+        if cluster:
+            raise TracelensError("--world-size needs the traces of one run, and this is a tuning")
         write_tuning_report(output, folder)
         print(f"Wrote {printable(str(output))}.", file=sys.stderr)
         return
     a, b = loading.diagnose(paths), loading.diagnose(against) if against else None
-    write_report(output, a, b, plan)
+    write_report(output, a, b, plan, cluster)
     for prefix, diagnosis in [("A: ", a), ("B: ", b)] if b else [("", a)]:
         warn(prefix + warning for warning in diagnosis.analysis.warnings)
     print(f"Wrote {printable(str(output))}.", file=sys.stderr)

@@ -8,6 +8,7 @@ from tracelens.notebook.results import (
     Prediction,
     Recommendation,
     Recommendations,
+    Scaling,
     Verdict,
 )
 from tracelens.notebook.trend import Trend, read_trend
@@ -20,6 +21,7 @@ __all__ = [
     "Prediction",
     "Recommendation",
     "Recommendations",
+    "Scaling",
     "Trend",
     "Verdict",
     "diagnose",

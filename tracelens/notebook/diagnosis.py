@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import polars as pl
 
 from tracelens import whatif
 from tracelens.advice import diagnosis as advice
+from tracelens.advice import scaling
 from tracelens.analysis import Analysis
 from tracelens.analysis.breakdown import By, break_down
 from tracelens.compare import compare
@@ -23,6 +24,7 @@ from tracelens.notebook.results import (
     Prediction,
     Recommendation,
     Recommendations,
+    Scaling,
     Verdict,
     frame_of,
 )
@@ -38,7 +40,9 @@ from tracelens.report.pages.advice import entry, prediction_page, recommendation
 from tracelens.report.pages.breakdown import breakdown_page
 from tracelens.report.pages.comparison import comparison_page
 from tracelens.report.pages.critical_path import critical_path_page
-from tracelens.whatif.request import requested_edit
+from tracelens.report.pages.scaling import scaling_page
+from tracelens.report.scaling_document import scaling_document
+from tracelens.whatif.request import requested_cluster, requested_edit
 
 AnyPath = str | Path
 MOST_SHOWN_ROWS = 25
@@ -111,12 +115,27 @@ class Diagnosis:
         numbers = list(take)
         self._save(self._findings.taken(numbers) if numbers else self._findings.schedule, path)
 
-    def _save(self, prediction: whatif.Prediction | None, path: AnyPath) -> None:
-        if reason := self._findings.save_plan(prediction, Path(path)):
+    def _save(self, prediction: whatif.Prediction | None, path: AnyPath, refusal: str | None = None) -> None:
+        if reason := refusal or self._findings.save_plan(prediction, Path(path)):
             raise TracelensError(f"no plan was written to {path}: {reason}")
 
-    def predict(self, **change: Any) -> Prediction:
+    @overload
+    def predict(self, *, world_size: int, **change: Any) -> Scaling: ...
+    @overload
+    def predict(self, **change: Any) -> Prediction: ...
+    def predict(
+        self,
+        *,
+        world_size: int | None = None,
+        gpus_per_node: int | None = None,
+        network_bandwidth: float | None = None,
+        **change: Any,
+    ) -> Prediction:
         """As `tracelens predict`, with its flags as keywords: `predict(bucket_mb=200, reorder=True)`."""
+        if cluster := requested_cluster(world_size, gpus_per_node, network_bandwidth):
+            scaled = scaling.Scaling(self._findings, cluster, requested_edit(**change))
+            save = partial(self._save, scaled.outcome.prediction, refusal=scaled.why_no_plan)
+            return Scaling.from_document(scaling_document(scaled), partial(scaling_page, scaled), save_plan=save)
         prediction = self._findings.predictor.predict(requested_edit(**change))
         return Prediction.from_document(
             documents.prediction_document(self._findings, prediction),

@@ -147,6 +147,28 @@ class Prediction(Result):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Scaling(Prediction):
+    """A prediction for another world size. Its ratio and its memory are against the recorded step."""
+
+    world_size: int
+    throughput_ratio: float | None
+    predicted_exposed_comm_us: float | None
+    hsdp_shard_size: int | None
+    hsdp_wins_from: int | None
+    assumptions: Sequence[str]
+
+    @property
+    def curve(self) -> pl.DataFrame:
+        """A row for each world size."""
+        return frame_of(self.json["curve"])
+
+    @property
+    def options(self) -> pl.DataFrame:
+        """The ways to run at this size: with and without HSDP and the best schedule."""
+        return frame_of(self.json["options"])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Comparison(Result):
     verdict: Literal["faster", "slower", "unclear"]
     sentence: str

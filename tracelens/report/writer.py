@@ -7,6 +7,7 @@ from pathlib import Path
 import orjson
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.advice.scaling import Scaling
 from tracelens.analysis.breakdown import break_down
 from tracelens.compare import Comparison, compare
 from tracelens.model.errors import TracelensError
@@ -23,11 +24,13 @@ from tracelens.report.markdown import as_markdown
 from tracelens.report.pages import trend
 from tracelens.report.pages.comparison import comparison_report
 from tracelens.report.pages.whole_run import run_report
+from tracelens.report.scaling_document import scaling_document
 from tracelens.report.target import REPORT_SUFFIXES, checked_target
 from tracelens.report.trend_document import trend_document
 from tracelens.report.tuning import tuning_document, tuning_page
 from tracelens.trend.history import History
 from tracelens.tuning.judgement import Judgement
+from tracelens.whatif.scaled_mesh import Cluster
 
 REPORT_SCHEMA = 1
 
@@ -37,21 +40,26 @@ def write_report(
     diagnosis: Diagnosis,
     against: Diagnosis | None = None,
     plan: PlanSource | None = None,
+    cluster: Cluster | None = None,
 ) -> None:
     """Write `.html`, `.md`, `.json` or `.csv`, whole or not at all, and never over a trace.
 
     With `against` it is a comparison, in which `diagnosis` is A and `against` is B. `plan` is checked against B.
+    `cluster` adds the prediction for another world size to a report on one run.
     """
     target, suffix = checked_target(path, REPORT_SUFFIXES)
     if plan is not None and against is None:
         raise TracelensError("a plan is checked in a comparison: give the run that applied it with --against")
+    if cluster and (against or suffix == ".csv"):
+        raise TracelensError("--world-size goes with a report on one run, in .html, .md or .json")
+    scaling = Scaling(diagnosis, cluster) if cluster else None
     runs = [side.analysis.run for side in (diagnosis, against) if side]
     inputs = [timeline.info.source.path for run in runs for timeline in run.ranks.values()]
     if isinstance(plan, str | os.PathLike):
         inputs.append(os.path.expanduser(plan))
     of_run, of_comparison = _FORMATS[suffix]
     with atomic_write(target, inputs) as stream:
-        text = of_run(diagnosis) if against is None else of_comparison(compare(diagnosis, against, plan))
+        text = of_run(diagnosis, scaling) if against is None else of_comparison(compare(diagnosis, against, plan))
         stream.write(text.encode())
 
 
@@ -96,8 +104,9 @@ def _json(kind: str, body: Document, warnings: Sequence[str]) -> str:
     return orjson.dumps(document, option=options).decode()
 
 
-def _run_json(diagnosis: Diagnosis) -> str:
-    return _json("run", _bodies(diagnosis), diagnosis.analysis.warnings)
+def _run_json(diagnosis: Diagnosis, scaling: Scaling | None) -> str:
+    scaled = {"scaling": scaling_document(scaling)} if scaling else {}
+    return _json("run", _bodies(diagnosis) | scaled, diagnosis.analysis.warnings)
 
 
 def _comparison_json(comparison: Comparison) -> str:
@@ -105,9 +114,9 @@ def _comparison_json(comparison: Comparison) -> str:
     return _json("comparison", body, comparison.warnings)
 
 
-_FORMATS: dict[str, tuple[Callable[[Diagnosis], str], Callable[[Comparison], str]]] = {
-    ".html": (lambda run: as_html(run_report(run)), lambda runs: as_html(comparison_report(runs))),
-    ".md": (lambda run: as_markdown(run_report(run)), lambda runs: as_markdown(comparison_report(runs))),
+_FORMATS: dict[str, tuple[Callable[[Diagnosis, Scaling | None], str], Callable[[Comparison], str]]] = {
+    ".html": (lambda *run: as_html(run_report(*run)), lambda runs: as_html(comparison_report(runs))),
+    ".md": (lambda *run: as_markdown(run_report(*run)), lambda runs: as_markdown(comparison_report(runs))),
     ".json": (_run_json, _comparison_json),
-    ".csv": (spreadsheet.run_csv, spreadsheet.comparison_csv),
+    ".csv": (lambda run, _: spreadsheet.run_csv(run), spreadsheet.comparison_csv),
 }

@@ -26,12 +26,12 @@ def scaling_blocks(scaling: Scaling) -> Page:
         answer(scaling),
         Paragraph(network_guess(scaling), "worse"),
         figures(scaling),
+        chart(scaling),
+        sizes(scaling),
+        Paragraph(crossover_words(scaling)),
         options(scaling),
         Paragraph(best_words(scaling)),
         Code(scaling.best.snippet) if scaling.best else None,
-        Paragraph(crossover_words(scaling)),
-        chart(scaling),
-        sizes(scaling),
         notes(scaling),
     )
 
@@ -74,12 +74,13 @@ def answer(scaling: Scaling) -> Lead:
     if scaling.job.is_as_recorded and not scaling.edit.changes_something:
         return Lead(f"{title(scaling)}: a step takes {duration(prediction.measured)}.", ["That is the recorded run."])
     most, least = (throughput(scaling, outcome, max(ratio, 1e-3)) for ratio in prediction.ratio_range)
+    processor = "CPU" if scaling.findings.analysis.run.on_cpu else "GPU"
     return Lead(
         f"{title(scaling)}: a step takes about {duration(prediction.predicted)} ({_step_range(outcome)}).",
         [
             f"It took {duration(prediction.measured)} on {recorded:,}.",
             f"That is {throughput(scaling, outcome):,.1f}× the throughput ({least:,.1f}× to {most:,.1f}×), and each "
-            f"sample costs {prediction.ratio:.2f}× the {'CPU' if scaling.findings.analysis.run.on_cpu else 'GPU'} time.",
+            f"sample costs {prediction.ratio:.2f}× the {processor} time.",
         ],
     )
 

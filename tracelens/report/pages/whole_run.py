@@ -3,6 +3,7 @@
 from functools import partial
 
 from tracelens.advice.diagnosis import Diagnosis
+from tracelens.advice.scaling import Scaling
 from tracelens.analysis.breakdown import break_down
 from tracelens.report.blocks import Appendix, Facts, Page, Picture, Section, page, section
 from tracelens.report.glossary import DEFINITIONS
@@ -10,6 +11,7 @@ from tracelens.report.pages import advice, buckets, causes, ranks, run
 from tracelens.report.pages.breakdown import breakdown_sheet
 from tracelens.report.pages.critical_path import critical_path_blocks
 from tracelens.report.pages.hardware import hardware_facts
+from tracelens.report.pages.scaling import scaling_blocks
 from tracelens.report.pictures.buckets import bucket_plot
 from tracelens.report.pictures.memory import memory_plots
 from tracelens.report.pictures.timeline import run_timelines
@@ -21,7 +23,7 @@ def definitions() -> Section:
     return section("definitions", "Definitions", [Facts(list(DEFINITIONS.items()))], folded=True)
 
 
-def run_report(diagnosis: Diagnosis) -> Page:
+def run_report(diagnosis: Diagnosis, scaling: Scaling | None = None) -> Page:
     analysis = diagnosis.analysis
     timeline = Picture("timelines", partial(run_timelines, diagnosis)) if analysis.times.span else None
     memory = run.memory(analysis), Picture("memory", partial(memory_plots, {"": analysis}))
@@ -29,6 +31,7 @@ def run_report(diagnosis: Diagnosis) -> Page:
         run.heading(analysis),
         section("verdict", "", run.answer(diagnosis)),
         section("advice", "What to change", advice.advice(diagnosis)),
+        section("scaling", "On another number of GPUs", scaling_blocks(scaling) if scaling else ()),
         section("timeline", "A typical step", [timeline]),
         section("causes", "Causes", causes.sheets(diagnosis)),
         section("breakdown", "Where the device's time goes", _breakdown(diagnosis), folded=True),

@@ -12,9 +12,11 @@ from textual.content import Content
 from textual.highlight import highlight
 
 from tracelens.advice.recommendation import Recommendation
+from tracelens.advice.scaling import Scaling
 from tracelens.model.plan import write_plan
 from tracelens.model.units import printable
 from tracelens.report.pages.advice import budget_remark, effect_of, memory_cost, schedule_remark
+from tracelens.tui.screens.scaling import ScalingScreen, cluster_prompt, typed_cluster
 from tracelens.tui.view import ShowPlace
 from tracelens.tui.widgets.bars import muted, plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
@@ -50,6 +52,7 @@ class AdviceView(ResponsiveView):
         Binding("y", "copy", "Copy", tooltip="Copy the lines to paste"),
         Binding("w", "write_plan", "Plan", tooltip="Write the what-if's schedule to plan.json, or the next free name"),
         Binding("s", "schedule", "Schedule", tooltip="Show the what-if's buckets, or step time by bucket size"),
+        Binding("n", "scale", "More GPUs", tooltip="Predict the job on another number of GPUs"),
         flip_binding("What if"),
         Binding("minus", "bucket(-1)", "Smaller buckets", show=False),
         Binding("plus,equals_sign", "bucket(1)", "Larger buckets", show=False),
@@ -60,7 +63,7 @@ class AdviceView(ResponsiveView):
     def compose(self) -> ComposeResult:
         self._recommendations: list[Recommendation] = []
         self._follows_list = True
-        self.snippet = ""
+        self.snippet = self._typed_cluster = ""
         self._list = Findings(id="recommendations", classes="panel -leads")
         self._list.show((), lambda _: [muted("Simulating changes…")])
         self._evidence, self._code = Drawing(), Drawing()
@@ -146,6 +149,16 @@ class AdviceView(ResponsiveView):
 
     def action_reorder(self) -> None:
         self._turning().next_reorder()
+
+    def action_scale(self) -> None:
+        self.app.push_screen(cluster_prompt(self._typed_cluster), self._scale)
+
+    def _scale(self, typed: str | None) -> None:
+        if typed:
+            self._typed_cluster = typed
+            edit = Edit() if self._follows_list else self._what_if.edit
+            screen = ScalingScreen(Scaling(self.diagnosis, typed_cluster(typed), edit))
+            self.app.push_screen(screen, lambda again: self.action_scale() if again else None)
 
     def action_copy(self) -> None:
         if not self._follows_list:

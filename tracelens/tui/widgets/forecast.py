@@ -62,18 +62,20 @@ def sweep_chart(curve: list[Prediction], forecast: Forecast, lower_bound: float 
     prediction, measured = forecast.prediction, forecast.prediction.measured
 
     def series(ink: Ink, chosen: list[Prediction]) -> Series:
-        return Series(ink, [(own.edit.bucket_mb or 0) * MIB for own in chosen], [own.predicted or 0 for own in chosen])
+        return Series(
+            ink, [(point.edit.bucket_mb or 0) * MIB for point in chosen], [point.predicted or 0 for point in chosen]
+        )
 
     levels = [(Ink(f"measured {duration(measured)}", "─", "$exposed"), measured)]
     # It bounds schedules alone: fewer bytes can beat it.
     if lower_bound and replace(curve[0].edit, bucket_mb=None, reorder=None, prefetch=None) == Edit():
         levels.append((Ink(f"lower bound {duration(lower_bound)}", "╌", "$hidden"), lower_bound))
-    too_large = [own for own in curve if (own.extra_memory or 0) > forecast.budget.extra]
+    too_large = [point for point in curve if (point.extra_memory or 0) > forecast.budget.extra]
     points = [
         series(Ink("over the memory budget", "×", "$warning"), too_large),
     ]
-    caps = [(own.edit.bucket_mb or 0) * MIB for own in curve]
-    times = [*(own.predicted or 0 for own in curve), *(time for _, time in levels)]
+    caps = [(point.edit.bucket_mb or 0) * MIB for point in curve]
+    times = [*(point.predicted or 0 for point in curve), *(time for _, time in levels)]
     if prediction.edit.bucket_mb and prediction.predicted:
         caps.append(prediction.edit.bucket_mb * MIB)
         times.append(prediction.predicted)

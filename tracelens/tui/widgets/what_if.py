@@ -161,22 +161,22 @@ class WhatIf(Horizontal):
         place = (message.start, min(message.end, end)) if inside else (start, end)
         self.post_message(ShowPlace((self._diagnosis.analysis.run.first.rank, *place)))
 
-    def _sweep(self, forecast: Forecast, found: list[Prediction]) -> None:
+    def _sweep(self, forecast: Forecast, swept: list[Prediction]) -> None:
         """One size at a time, so that a key never waits for the whole curve."""
-        if len(found) < len(self._caps):
-            edit = replace(dialled(forecast.prediction.edit), bucket_mb=self._caps[len(found)], first_buckets_mb=())
+        if len(swept) < len(self._caps):
+            edit = replace(dialled(forecast.prediction.edit), bucket_mb=self._caps[len(swept)], first_buckets_mb=())
             predict = partial(self._diagnosis.predictor.predict, edit, with_range=False)
             self._plot.border_subtitle = "simulating…"
-            run_then(self, predict, partial(self._swept, forecast, found), "sweep", DIAGNOSIS_LOCK)
+            run_then(self, predict, partial(self._swept, forecast, swept), "sweep", DIAGNOSIS_LOCK)
             return
-        curve = [own for own in found if not own.declined]
+        curve = [prediction for prediction in swept if not prediction.declined]
         self.set_class(not curve, "-no-sweep")
         self._plot.border_subtitle = "s shows the schedule"
         self._plot.show(sweep_chart(curve, forecast, self._lower_bound) if curve else None)
 
-    def _swept(self, forecast: Forecast, found: list[Prediction], latest: Prediction) -> None:
+    def _swept(self, forecast: Forecast, swept: list[Prediction], latest: Prediction) -> None:
         if forecast is self.forecast:
-            self._sweep(forecast, [*found, latest])
+            self._sweep(forecast, [*swept, latest])
 
     def _lines(self, width: int) -> list[Content]:
         edit, recorded = self.edit, "as recorded"

@@ -1,0 +1,138 @@
+"""The job on another number of GPUs."""
+
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container, VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widget import Widget
+
+from tracelens.advice.scaling import Scaling
+from tracelens.model.errors import TracelensError
+from tracelens.model.units import printable
+from tracelens.report import blocks
+from tracelens.report.pages.scaling import scaling_blocks, title
+from tracelens.report.sheets import Sheet
+from tracelens.tui.key_bar import KeyBar
+from tracelens.tui.screens.prompt import Prompt
+from tracelens.tui.threads import DIAGNOSIS_LOCK, run_then
+from tracelens.tui.widgets.bars import facts, muted, plain, wrapped
+from tracelens.tui.widgets.drawing import Drawing
+from tracelens.tui.widgets.plot import ChartPlot
+from tracelens.tui.widgets.sheet_table import SheetTable
+from tracelens.whatif.request import requested_cluster
+from tracelens.whatif.scaled_mesh import Cluster
+
+HINT = (
+    "The number of GPUs, such as 64. After it you can give --gpus-per-node, and then --network-bandwidth "
+    "in GB/s for each GPU, as bare numbers: 64 8 50."
+)
+TABLE_FRAME = 3  # rows: the border and the headings
+
+
+class _Answer(NamedTuple):
+    page: blocks.Page
+    snippet: str
+
+
+def cluster_prompt(typed: str = "") -> Prompt:
+    return Prompt("On how many GPUs?", HINT, typed, _fault)
+
+
+def typed_cluster(typed: str) -> Cluster:
+    words = typed.split()
+    try:
+        sizes, rates = [int(word) for word in words[:2]], [float(word) for word in words[2:]]
+    except ValueError:
+        raise TracelensError(HINT) from None
+    if not sizes or len(rates) > 1 or not (cluster := requested_cluster(sizes[0], *sizes[1:2], *rates)):
+        raise TracelensError(HINT)
+    return cluster
+
+
+def _fault(typed: str) -> str | None:
+    try:
+        typed_cluster(typed)
+    except TracelensError as error:
+        return str(error)
+    return None
+
+
+class ScalingScreen(ModalScreen[bool]):
+    """Its result is whether another size is wanted."""
+
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (124, "-wide")]  # noqa: RUF012  (Textual declares it)
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("n", "dismiss(True)", "Another size"),
+        Binding("y", "copy", "Copy the lines"),
+        Binding("down", "scroll(1)", "Scroll", key_display="↑ ↓", priority=True),
+        Binding("up", "scroll(-1)", show=False, priority=True),
+        Binding("escape", "dismiss(False)", "Back"),
+        Binding("q", "app.quit", "Quit"),
+    ]
+
+    def __init__(self, scaling: Scaling) -> None:
+        super().__init__()
+        self._scaling, self._snippet = scaling, ""
+        self._status = Drawing(partial(wrapped, muted(f"{title(scaling)}: simulating…")))
+        self._page = VerticalScroll(self._status, id="scaling")
+
+    def compose(self) -> ComposeResult:
+        yield self._page
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        run_then(self, self._work_out, self._show, None, DIAGNOSIS_LOCK, self._show_failure)
+
+    def _work_out(self) -> _Answer:
+        page, best = scaling_blocks(self._scaling), self._scaling.best
+        return _Answer(page, "\n".join(map(printable, best.snippet.split("\n"))) if best else "")
+
+    def _show_failure(self, message: str) -> None:
+        self._status.show(partial(wrapped, plain(f"{message.rstrip('.')}. Press n to change the numbers.", "$warning")))
+
+    def _show(self, answer: _Answer) -> None:
+        self._snippet, self._status.display = answer.snippet, False
+        widgets: list[Widget] = []
+        for number, block in enumerate(answer.page):
+            widget = _widget(block, f"block-{number}")
+            if widgets and isinstance(widgets[-1], ChartPlot) and isinstance(widget, SheetTable):
+                widget = Container(widgets.pop(), widget, classes="beside")
+            widgets.append(widget)
+        self._page.mount_all(widgets)
+
+    def action_scroll(self, rows: int) -> None:
+        self._page.scroll_relative(y=rows, animate=False)
+
+    def action_copy(self) -> None:
+        if self._snippet:
+            self.app.copy_to_clipboard(self._snippet)
+        self.notify("Sent to the terminal's clipboard." if self._snippet else "There are no lines to copy.")
+
+
+def _widget(block: blocks.Block, name: str) -> Widget:
+    if isinstance(block, blocks.Chart):
+        plot = ChartPlot(id=name, classes="panel")
+        plot.show_chart(block)
+        return plot
+    if isinstance(block, Sheet):
+        table = SheetTable(block, id=name)
+        table.can_focus, table.styles.height = False, len(block.rows) + TABLE_FRAME
+        return table
+    return Drawing(partial(_lines, block))
+
+
+def _lines(block: blocks.Block, width: int) -> list[Content]:
+    match block:
+        case blocks.Lead(headline, details):
+            return wrapped(plain(headline, "bold") + plain(f" {' '.join(details)}"), width)
+        case blocks.Paragraph(text, tone):
+            return wrapped(plain(text, "$warning" if tone == "worse" else ""), width)
+        case blocks.Facts(rows):
+            return facts(rows, width)
+        case blocks.Code(source):
+            return [row for line in source.split("\n") for row in wrapped(plain(line, "$primary"), width)]
+    return []
