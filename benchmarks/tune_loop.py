@@ -37,6 +37,12 @@ def time_again(model: str, plan: Path) -> list[float]:
     return [statistics.median(timing.step_ms) for timing in time_interleaved(trainers, ROUNDS).values()]
 
 
+def verdict(folder: Path, training: list[str], *options: str) -> str:
+    tune = [sys.executable, "-m", "tracelens", "tune", "--json", *options, "-o", str(folder)]
+    done = subprocess.run([*tune, "--", *training], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)["verdict"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="gets a tuning for each job")
@@ -44,19 +50,21 @@ def main() -> None:
     parser.add_argument("--rate", default="1000", help="in Mbit/s")
     parser.add_argument("--trials", default="2")
     parser.add_argument("--python", default=sys.executable, help="of an environment that has transformers")
+    parser.add_argument("--again", nargs="*", default=[], metavar="JOB", help="to tune again under their best plan")
     options = parser.parse_args()
     for job in options.jobs:
         folder = options.output.absolute() / job
-        tune = [sys.executable, "-m", "tracelens", "tune", "--json", "--trials", options.trials, "-o", str(folder)]
         training = command(job, options.rate, options.python, folder.with_name("scratch"))
-        done = subprocess.run([*tune, "--", *training], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        print(f"{job}: {json.loads(done.stdout)['verdict']}", flush=True)
+        print(f"{job}: {verdict(folder, training, '--trials', options.trials)}", flush=True)
         if job in SAME_MODEL and (folder / "best.json").exists():
             before, after = run_ranks(partial(time_again, SAME_MODEL[job], folder / "best.json"), float(options.rate))
             print(
                 f"{job}, timed again in turns: {before:.0f} ms to {after:.0f} ms ({after / before - 1:+.0%}).",
                 flush=True,
             )
+        if job in options.again and (folder / "best.json").exists():
+            planned = "--trials", options.trials, "--plan", str(folder / "best.json")
+            print(f"{job}, tuned again: {verdict(folder.with_name(f'{job}-again'), training, *planned)}", flush=True)
 
 
 if __name__ == "__main__":
