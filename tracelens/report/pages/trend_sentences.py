@@ -10,6 +10,7 @@ from tracelens.trend.recording import Setup
 from tracelens.trend.shifts import ENOUGH
 
 MOST_TOLD = 3  # changes, and late ranks, in the answer
+NOTABLE_PART = 0.25  # of a change
 HOW_TO_RECORD = (
     "A trend needs several recordings of one job, in folders named like iteration_20 beside each other. "
     "torchtitan writes one every `profile_freq` steps. In another loop, give the profiler's schedule repeat=0, and "
@@ -96,10 +97,11 @@ def _what_moved(change: Change) -> str:
 
 def accompaniment(change: Change) -> str:
     """What changed with the step time."""
+    verb = "grew" if change.share > 0 else "shrank"
     sentences = [
-        f"{PARTITION[part].label.capitalize()} {'grew' if change.share > 0 else 'shrank'} most, "
-        f"from {duration(before)} to {duration(after)}."
-        for part, before, after in change.parts[:1]
+        f"{PARTITION[part].label.capitalize()} {verb} {degree}, from {duration(before)} to {duration(after)}."
+        for (part, before, after), degree in zip(change.parts, ("most", "too"), strict=False)
+        if (after - before) / (change.after - change.before) >= NOTABLE_PART
     ]
     if change.bandwidth:
         sentences.append("Bus bandwidth went from {} to {}.".format(*map(bandwidth, change.bandwidth)))

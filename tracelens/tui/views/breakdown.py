@@ -24,7 +24,11 @@ from tracelens.tui.widgets.table import Table
 MOST_NAME_LINES = 2
 
 
-class Preview(SheetTable[Row], can_focus=False):
+class BreakdownTable(SheetTable[Row]):
+    SHORTEST: ClassVar = {"name": 32}  # kernels' names often begin alike
+
+
+class Preview(BreakdownTable, can_focus=False):
     """What the selected row holds. It is only looked at."""
 
     def clicked(self, x: int, line: int, chooses: bool) -> None:
@@ -53,7 +57,7 @@ class BreakdownView(ResponsiveView):
         self._above: list[tuple[Breakdown, int]] = []
         self._shown: Breakdown | None = None
         self._sheet = Sheet[Row]("Time", (), (), empty="Summing…")
-        self._table = SheetTable(self._sheet, id="breakdown-table", classes="panel -leads")
+        self._table = BreakdownTable(self._sheet, id="breakdown-table", classes="panel -leads")
         self._about, self._hardware = Drawing(id="breakdown-row"), Drawing(id="hardware", classes="panel")
         self._inside = Preview(self._sheet, id="breakdown-inside")
         yield from (self._table, self._about, self._inside, titled(self._hardware, "Hardware use"))

@@ -1,6 +1,6 @@
 """A report's sheet as one of the app's tables."""
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from textual.content import Content
 
@@ -13,18 +13,22 @@ from tracelens.tui.widgets.table import Column, Table
 T = TypeVar("T")
 STYLES = {"remark": MUTED, "flag": "$warning"}
 TONES = {"better": "$hidden", "worse": "$exposed", "total": "bold", "heading": "bold"}
-SHORTEST = {"name": 14, "text": 18}  # cells to which a column may be cut before others are dropped
 SHORTEST_BAR, BAR_SPARE = 6, 4
 
 
 class SheetTable(Table[T]):
+    SHORTEST: ClassVar = {"name": 14, "text": 18}  # cells to which a column may be cut before others are dropped
+
     def __init__(self, sheet: Sheet[T], *, id: str, classes: str = "panel") -> None:
         super().__init__((), id=id, classes=classes)
         self.show_sheet(sheet)
 
     def show_sheet(self, sheet: Sheet[T], subtitle: str = "") -> None:
         toned = last_number(sheet.columns)
-        columns = [_column(sheet, column, at == toned) for at, column in enumerate(sheet.columns)]
+        columns = [
+            _column(sheet, column, at == toned, self.SHORTEST.get(column.style))
+            for at, column in enumerate(sheet.columns)
+        ]
         if parts_of := sheet.bar:
 
             def bar(row: T, width: int) -> Content:
@@ -37,9 +41,9 @@ class SheetTable(Table[T]):
             titled(self, sheet.title, subtitle)
 
 
-def _column(sheet: Sheet[T], column: sheets.Column[T], takes_tone: bool) -> Column[T]:
+def _column(sheet: Sheet[T], column: sheets.Column[T], takes_tone: bool, cut_to: int | None) -> Column[T]:
     def text(row: T) -> Content:
         return plain(column.text(row), TONES.get(sheet.tone(row), "") if takes_tone else STYLES.get(column.style, ""))
 
-    is_number, cut_to = column.style == "number", SHORTEST.get(column.style)
+    is_number = column.style == "number"
     return Column(column.title, text, left=not is_number, cut_to=cut_to, spare=column.spare, sort=column.sort)
