@@ -109,12 +109,12 @@ class _Process:
 
     def _streams(self, collectives: pl.DataFrame) -> Iterator[bytes]:
         info, work = self._timeline.info, self._timeline.work
-        for stream in sorted(work["stream"].unique(), key=lambda own: (own != info.main_stream, own)):
-            own = work.filter(stream=stream).select("name", "start", "end", "role", "op", "collective", "launch")
-            if communicates := own["role"].is_in([Role.COMM, Role.BACKGROUND]).any():
-                own = own.join(collectives, "collective", "left")
+        for stream in sorted(work["stream"].unique(), key=lambda number: (number != info.main_stream, number)):
+            on_stream = work.filter(stream=stream).select("name", "start", "end", "role", "op", "collective", "launch")
+            if communicates := on_stream["role"].is_in([Role.COMM, Role.BACKGROUND]).any():
+                on_stream = on_stream.join(collectives, "collective", "left")
             use = "compute" if stream == info.main_stream else "communication" if communicates else "other"
-            yield from self._track(f"{use} ({'thread' if info.on_cpu else 'stream'} {stream})", "device", own)
+            yield from self._track(f"{use} ({'thread' if info.on_cpu else 'stream'} {stream})", "device", on_stream)
 
     def _threads(self) -> Iterator[bytes]:
         spans = load_host_spans(self._timeline).select("name", "thread", "start", "end")
@@ -128,11 +128,11 @@ class _Process:
         lane = lanes(ints(spans["start"]), ints(spans["end"]), nested=category == "host")
         args = [name for name in spans.columns if name not in ("name", "start", "end", "launch")]
         for number in range(int(lane.max(initial=-1)) + 1):
-            own, tid = spans.filter(lane == number), next(self._ids)
+            on_lane, tid = spans.filter(lane == number), next(self._ids)
             yield self._metadata("thread_name", {"name": f"{title}, overlapping" if number else title}, tid)
             yield self._metadata("thread_sort_index", {"sort_index": tid}, tid)
             yield from self._events(
-                own,
+                on_lane,
                 ph=pl.lit("X"),
                 cat=pl.lit(category),
                 name=pl.col("name").cast(pl.String).fill_null("unnamed"),
@@ -142,10 +142,10 @@ class _Process:
                 **({"args": pl.struct(args)} if args else {}),
             )
             if category == "device":
-                self._placed[category].append(own.filter(role=Role.COMM).select("launch", "start", tid=tid))
+                self._placed[category].append(on_lane.filter(role=Role.COMM).select("launch", "start", tid=tid))
             elif category == "host":
                 launches = self._timeline.work.filter(role=Role.COMM)["launch"].implode()
-                self._placed[category].append(own.filter(pl.col("start").is_in(launches)).select("start", tid=tid))
+                self._placed[category].append(on_lane.filter(pl.col("start").is_in(launches)).select("start", tid=tid))
 
     def _arrows(self) -> Iterator[bytes]:
         """From each launch call to its communication kernel."""

@@ -77,13 +77,18 @@ def _bar_record(bar: Document) -> Document:
 
 
 def _run_records(diagnosis: Diagnosis, label: str) -> Iterator[Document]:
-    for number, own in enumerate(recommendations_document(diagnosis)["recommendations"], 1):
-        low, high = own["gain_range_us"]
-        named = {"name": own["title"], "gain_low_us": low, "gain_high_us": high, "note": " ".join(own["evidence"])}
-        yield {**own, **named, "record": "recommendation", "run": label, "number": number}
-    for number, own in enumerate(buckets_document(diagnosis)["buckets"], 1):
-        named = {"name": own["module"], "flags": " ".join(own["flags"])}
-        yield {**own, **named, "record": "bucket", "run": label, "number": number}
+    for number, recommendation in enumerate(recommendations_document(diagnosis)["recommendations"], 1):
+        low, high = recommendation["gain_range_us"]
+        named = {
+            "name": recommendation["title"],
+            "gain_low_us": low,
+            "gain_high_us": high,
+            "note": " ".join(recommendation["evidence"]),
+        }
+        yield {**recommendation, **named, "record": "recommendation", "run": label, "number": number}
+    for number, bucket in enumerate(buckets_document(diagnosis)["buckets"], 1):
+        named = {"name": bucket["module"], "flags": " ".join(bucket["flags"])}
+        yield {**bucket, **named, "record": "bucket", "run": label, "number": number}
 
 
 def _table(columns: tuple[str, ...], records: Iterable[Document]) -> str:

@@ -32,7 +32,9 @@ def export(owner: Widget, subject: str, write_to: Callable[[Path], None]) -> Non
         if text:
             path = Path(os.path.abspath(os.path.expanduser(text)))
             owner.notify("Writing the report…", timeout=1.5)
-            run_then(owner, lambda: write(path), lambda said: owner.notify(said, markup=False), lock=DIAGNOSIS_LOCK)
+            run_then(
+                owner, lambda: write(path), lambda message: owner.notify(message, markup=False), lock=DIAGNOSIS_LOCK
+            )
 
     names = (f"tracelens-{subject}{f'-{number}' if number > 1 else ''}.html" for number in count(1))
     free = next(name for name in names if not os.path.lexists(name))

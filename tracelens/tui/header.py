@@ -44,6 +44,6 @@ class RunHeader(Widget):
         label = units.printable(self._analysis.run.label)
         while len(facts) > 1 and min(len(label), 32) + 3 + len(" · ".join(facts)) > room:
             facts.pop()
-        said = " · ".join(facts)
-        label = shorten_left(label, room - len(said) - 3)
-        return Content.assemble(name, (label, "bold"), "   ", (said, "$text-muted"), (warned, "$warning"))
+        joined = " · ".join(facts)
+        label = shorten_left(label, room - len(joined) - 3)
+        return Content.assemble(name, (label, "bold"), "   ", (joined, "$text-muted"), (warned, "$warning"))

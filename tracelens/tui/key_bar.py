@@ -24,8 +24,8 @@ class KeyBar(Widget):
             if active.binding.show and active.enabled:
                 shown.setdefault(active.binding.action, active.binding)
         return [
-            (own, Content.assemble((self.app.get_key_display(own), "bold $primary"), " ", own.description))
-            for own in shown.values()
+            (binding, Content.assemble((self.app.get_key_display(binding), "bold $primary"), " ", binding.description))
+            for binding in shown.values()
         ]
 
     def render(self) -> Content:

@@ -19,15 +19,15 @@ class Key(NamedTuple):
 
 def keys_of(nodes: Iterable[DOMNode]) -> list[Key]:
     """Those that this app declares, once each. Textual's own, such as scrolling, are left out."""
-    found: dict[str, Key] = {}
+    by_meaning: dict[str, Key] = {}
     for node in nodes:
-        for owner in (own for own in type(node).__mro__ if own.__module__.startswith("tracelens.")):
+        for owner in (ancestor for ancestor in type(node).__mro__ if ancestor.__module__.startswith("tracelens.")):
             for binding in vars(owner).get("BINDINGS", ()):
                 if isinstance(binding, Binding) and binding.description:
                     meaning = binding.tooltip or binding.description
                     keys = " ".join(map(_shown, binding.key.split(",")[:2]))
-                    found.setdefault(meaning, Key(node, binding.action, keys, meaning))
-    return list(found.values())
+                    by_meaning.setdefault(meaning, Key(node, binding.action, keys, meaning))
+    return list(by_meaning.values())
 
 
 def _shown(key: str) -> str:

@@ -72,7 +72,7 @@ def bucket_plot(analysis: Analysis) -> BucketPlot | None:
     ]
     along = np.geomspace(x.low, x.high, CURVE_POINTS)
     heights = [100 - y.place([fit.time(payload) for payload in along]) for fit in fitted]
-    curves = [" ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x.place(along), own, strict=True)) for own in heights]
+    curves = [" ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x.place(along), height, strict=True)) for height in heights]
     names = {shape: wording.label(kind) for kind, shape in SHAPES.items()} | {"diamond": "other kinds"}
     used = {point.shape for point in points}
     return BucketPlot(

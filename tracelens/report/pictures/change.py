@@ -30,7 +30,7 @@ def change_plot(comparison: Comparison) -> ChangePlot:
     samples = [*noise.samples_a, *noise.samples_b]
     low, high = min(levels), max(levels)
     # One step that paused must not squeeze the bars to nothing.
-    near = [own for own in samples if 2 * low - high <= own <= 2 * high - low]
+    near = [sample for sample in samples if 2 * low - high <= sample <= 2 * high - low]
     low, high = min([low, *near]), max([high, *near])
     pad = PADDING * max(high - low, 1)
     scale = Scale(low - pad, high + pad)

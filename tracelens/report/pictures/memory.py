@@ -39,27 +39,28 @@ class _Curves:
 def memory_plots(runs: dict[str, Analysis]) -> list[MemoryPlot]:
     """On shared scales, by title prefix. Runs are only drawn together if they have the same kind of figure."""
     measured = all(analysis.memory_peaks for analysis in runs.values())
-    found = [(_measured if measured else _in_flight)(prefix, analysis) for prefix, analysis in runs.items()]
-    curves = [own for own in found if len(own.times) and own.length > 0]
+    every_curve = [(_measured if measured else _in_flight)(prefix, analysis) for prefix, analysis in runs.items()]
+    curves = [curve for curve in every_curve if len(curve.times) and curve.length > 0]
     if not curves:
         return []
-    x = Scale(0, max(own.length for own in curves))
-    heights = [[_highest(own, values, x) for *_, values in own.series] for own in curves]
-    top = max(float(column.max()) for own in heights for column in own)
-    capacity = max(own.capacity or 0 for own in curves)
+    x = Scale(0, max(curve.length for curve in curves))
+    heights = [[_highest(curve, values, x) for *_, values in curve.series] for curve in curves]
+    top = max(float(column.max()) for columns in heights for column in columns)
+    capacity = max(curve.capacity or 0 for curve in curves)
     y = Scale(0, max(top, capacity * (top > NEAR_CAPACITY * capacity), 1) * 1.1)
     return [
         MemoryPlot(
-            title=own.title[0].upper() + own.title[1:],
-            phases=phase_spans(own.phases, own.origin, x),
+            title=curve.title[0].upper() + curve.title[1:],
+            phases=phase_spans(curve.phases, curve.origin, x),
             areas=[
-                (mark, name, area(column / y.high)) for (mark, name, _), column in zip(own.series, columns, strict=True)
+                (mark, name, area(column / y.high))
+                for (mark, name, _), column in zip(curve.series, columns, strict=True)
             ],
-            limits=_limits(own.capacity, y),
+            limits=_limits(curve.capacity, y),
             x_ticks=x.time_ticks(),
             y_ticks=y.size_ticks(),
         )
-        for own, columns in zip(curves, heights, strict=True)
+        for curve, columns in zip(curves, heights, strict=True)
     ]
 
 

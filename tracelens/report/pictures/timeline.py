@@ -72,23 +72,23 @@ def _kinds(analysis: Analysis) -> list[StepKind]:
 
 def _timeline(runs: list[tuple[str, Diagnosis, StepKind]], most_ranks: int) -> Timeline:
     windows = [_windows(diagnosis, kind.middle[0], most_ranks) for _, diagnosis, kind in runs]
-    length = max(int(ints(own["end"]).max() - ints(own["start"]).min()) for own in windows)
+    length = max(int(ints(window["end"]).max() - ints(window["start"]).min()) for window in windows)
     scale, bands = Scale(0, max(length, 1)), []
-    for (prefix, diagnosis, kind), own in zip(runs, windows, strict=True):
-        analysis, step, origin = diagnosis.analysis, kind.middle[0], int(ints(own["start"]).min())
-        shown = f", {len(own)} of {len(analysis.run.ranks):,} ranks" if len(own) < len(analysis.run.ranks) else ""
+    for (prefix, diagnosis, kind), window in zip(runs, windows, strict=True):
+        analysis, step, origin = diagnosis.analysis, kind.middle[0], int(ints(window["start"]).min())
+        shown = f", {len(window)} of {len(analysis.run.ranks):,} ranks" if len(window) < len(analysis.run.ranks) else ""
         title = f"{prefix}step {step}, {count(kind.collectives, 'collective')}{shown}"
         late = _late(diagnosis, step)
         lanes = [
-            _lane(analysis, rank, rank in late, origin, end, scale) for rank, end in own.select("rank", "end").rows()
+            _lane(analysis, rank, rank in late, origin, end, scale) for rank, end in window.select("rank", "end").rows()
         ]
-        phases = analysis.run.ranks[own["rank"][0]].phases.filter(step=step).select("start", "end", "phase")
+        phases = analysis.run.ranks[window["rank"][0]].phases.filter(step=step).select("start", "end", "phase")
         bands.append(Band(title[0].upper() + title[1:], phase_spans(phases, origin, scale), lanes))
     return Timeline(bands, scale.time_ticks())
 
 
 def _late(diagnosis: Diagnosis, step: int) -> list[int]:
-    return [own.rank for own in diagnosis.stragglers if step in own.steps]
+    return [late.rank for late in diagnosis.stragglers if step in late.steps]
 
 
 def _windows(diagnosis: Diagnosis, step: int, most: int) -> pl.DataFrame:
@@ -110,11 +110,11 @@ def phase_spans(phases: pl.DataFrame, origin: int, scale: Scale) -> list[Span]:
 
 
 def _lane(analysis: Analysis, rank: int, late: bool, origin: int, end: int, scale: Scale) -> Lane:
-    own = analysis.occupancy[rank]
+    occupancy = analysis.occupancy[rank]
     edges = origin + ints(np.linspace(0, scale.high, COLUMNS + 1))
     useful, packing, copy, exposed, comm = (
         part.within(edges[:-1], np.minimum(edges[1:], end)) / np.maximum(np.diff(edges), 1)
-        for part in (own.useful, own.packing, own.exposed_copy, own.exposed, own.comm)
+        for part in (occupancy.useful, occupancy.packing, occupancy.exposed_copy, occupancy.exposed, occupancy.comm)
     )
     compute = [("copy", useful + packing + copy), ("packing", useful + packing), ("compute", useful)]
     waiting = [("hidden", exposed + HIDDEN_HEIGHT * (comm - exposed)), ("exposed", exposed)]

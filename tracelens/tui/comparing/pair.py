@@ -37,9 +37,9 @@ class Side(Timeline):
         every = list(self.analysis.run.ranks)
         self.rank = every[(every.index(self.rank) + ranks) % len(every)]
         self.ranks, self.unfolded, self.pick, self.marked, self.match = [self.rank], set(), None, None, None
-        own = self.lanes(self.rank).timeline.steps
-        at = min(max((own["step"].index_of(self.step) or 0) + steps, 0), len(own) - 1)
-        self.step, self.origin, end = own.select("step", "start", "end").row(at)
+        rank_steps = self.lanes(self.rank).timeline.steps
+        at = min(max((rank_steps["step"].index_of(self.step) or 0) + steps, 0), len(rank_steps) - 1)
+        self.step, self.origin, end = rank_steps.select("step", "start", "end").row(at)
         self.lit = Window(self.origin, end)
         return self.lit.shifted(-self.origin)
 
@@ -57,7 +57,7 @@ class TimelinePair(Vertical):
         self.sides = Side(comparison, "A"), Side(comparison, "B")
         self._legend = TimeLegend(self.sides[0])
         for side in self.sides:
-            side.rank_digits = max(own.rank_digits for own in self.sides)
+            side.rank_digits = max(other.rank_digits for other in self.sides)
         self._align(0, 0)
 
     def compose(self) -> ComposeResult:
@@ -79,7 +79,7 @@ class TimelinePair(Vertical):
     def _align(self, ranks: int, steps: int) -> None:
         longest = max(side.align(ranks, steps).length for side in self.sides)
         both = [side.whole.shifted(-side.origin) for side in self.sides]
-        bounds = Window(min(own.start for own in both), max(own.end for own in both))
+        bounds = Window(min(window.start for window in both), max(window.end for window in both))
         for side in self.sides:
             side.bounds = bounds.shifted(side.origin)
             side.window = Window(side.origin, side.origin + longest).inside(side.bounds)

@@ -44,8 +44,8 @@ def waterfall_lines(comparison: Comparison, width: int, glyphs_only: bool) -> li
         drawn = (body + arrow if bar.change > 0 else arrow + body) if stop > first else "╎"
         value = f"{bar.change_text:>{_VALUE}}{'*' if bar.basis == 'inferred' else ' '}"
         indent = " " * min(first, room - 1)
-        said = (f"{value} {indent}{drawn}", tone if stop > first else MUTED)
-        lines.append(Content.assemble(bar.label.ljust(names), said))
+        text = (f"{value} {indent}{drawn}", tone if stop > first else MUTED)
+        lines.append(Content.assemble(bar.label.ljust(names), text))
     lines += [total("B step", b), Content("")]
     for bar in sorted(bars, key=lambda bar: -abs(bar.change)):
         lines += wrapped(plain(f"{bar.label}: ") + muted(bar.note), width, muted("· "))
@@ -62,14 +62,14 @@ def table_lines(rows: Sequence[Row], width: int) -> list[Content]:
     def line(row: Row) -> Content:
         label = plain(row.label).truncate(names, ellipsis=True, pad=True)
         change = (f" {row.change_text:>{_CHANGE}}", _TONES.get(row.tone, MUTED))
-        said = Content.assemble(label, f" {row.a_text:>{_VALUE}} {row.b_text:>{_VALUE}}", change)
-        return said + muted(f"  {row.note}") if said.cell_length + len(row.note) + 2 <= width else said
+        text = Content.assemble(label, f" {row.a_text:>{_VALUE}} {row.b_text:>{_VALUE}}", change)
+        return text + muted(f"  {row.note}") if text.cell_length + len(row.note) + 2 <= width else text
 
     lines = []
-    for group, own in groupby(rows, lambda row: row.group):
+    for group, members in groupby(rows, lambda row: row.group):
         columns = f" {'A':>{_VALUE}} {'B':>{_VALUE}} {'change':>{_CHANGE}}"
         lines += [plain(group, "bold $primary").truncate(names, ellipsis=True, pad=True) + muted(columns)]
-        lines += map(line, own)
+        lines += map(line, members)
     return lines
 
 

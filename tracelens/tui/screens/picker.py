@@ -37,8 +37,8 @@ def _names(folder: str) -> list[str]:
 
 
 def _trace_files(folder: str) -> str:
-    found = sum(1 for name in _names(folder) if _TRACE_LIKE.search(name))
-    return f"{units.count(found, 'file')} to read" if found else ""
+    files = sum(1 for name in _names(folder) if _TRACE_LIKE.search(name))
+    return f"{units.count(files, 'file')} to read" if files else ""
 
 
 def choices(typed: str) -> list[Choice]:
@@ -46,20 +46,20 @@ def choices(typed: str) -> list[Choice]:
     folder, part = os.path.split(typed)
     matching = (name for name in _names(folder) if part.lower() in name.lower())
     visible = (name for name in matching if not name.startswith(".") or part.startswith("."))
-    found = []
+    entries = []
     for name in sorted(visible, key=lambda name: (name != part, natural_order(name))):
         path = os.path.join(folder, name)
         if os.path.isdir(real := os.path.expanduser(path)):
-            found.append(Choice(path + os.sep, name + os.sep, _trace_files(path), opens=False))
+            entries.append(Choice(path + os.sep, name + os.sep, _trace_files(path), opens=False))
         elif (_TRACE_LIKE.search(name) or name == part) and os.path.isfile(real):
-            found.append(Choice(path, name, units.size(os.path.getsize(real))))
-        if len(found) == _MOST_LISTED:
-            return [*found, Choice(typed, "…", "type part of a name to see the rest", opens=False)]
+            entries.append(Choice(path, name, units.size(os.path.getsize(real))))
+        if len(entries) == _MOST_LISTED:
+            return [*entries, Choice(typed, "…", "type part of a name to see the rest", opens=False)]
     if part:
-        return found or [Choice(typed, f"Open {part}")]
+        return entries or [Choice(typed, f"Open {part}")]
     above = os.path.dirname(os.path.abspath(os.path.expanduser(folder)))
     here = Choice(folder or ".", "Open this folder", _trace_files(folder))
-    return [here, Choice(os.path.join(above, ""), f"..{os.sep}", opens=False), *found]
+    return [here, Choice(os.path.join(above, ""), f"..{os.sep}", opens=False), *entries]
 
 
 class Picker(ModalScreen[str | None]):
@@ -88,14 +88,14 @@ class Picker(ModalScreen[str | None]):
                 yield Static(units.printable(self._error), classes="wrong", markup=False)
 
     def on_input_changed(self, event: Input.Changed) -> None:
-        run_then(self, lambda: (event.value, choices(event.value)), lambda found: self._show(*found), "list")
+        run_then(self, lambda: (event.value, choices(event.value)), lambda listing: self._show(*listing), "list")
 
-    def _show(self, typed: str, found: list[Choice]) -> None:
-        self._listed, self._choices = typed, found
-        width = min(max(len(choice.name) for choice in found), 48) + 2
+    def _show(self, typed: str, entries: list[Choice]) -> None:
+        self._listed, self._choices = typed, entries
+        width = min(max(len(choice.name) for choice in entries), 48) + 2
         self._list.set_options(
-            Option(Content.assemble(units.printable(own.name + "  ").ljust(width), (own.remark, "$text-muted")))
-            for own in found
+            Option(Content.assemble(units.printable(choice.name + "  ").ljust(width), (choice.remark, "$text-muted")))
+            for choice in entries
         )
         self._list.highlighted = 0
 

@@ -57,8 +57,8 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
         self._phases = cache(lambda rank: axes.named_phases(analysis.run.ranks[rank]))
         steps, occupancy = analysis.run.steps, analysis.occupancy.values()
         self.bounds = Window(
-            min(*(own.first for own in occupancy), *steps.select("start").min().row(0)),
-            max(*(own.last for own in occupancy), *steps.select("end").max().row(0)),
+            min(*(rank.first for rank in occupancy), *steps.select("start").min().row(0)),
+            max(*(rank.last for rank in occupancy), *steps.select("end").max().row(0)),
         )
         self.bounds = self.bounds.inside(self.bounds)
         self.window = self.step_window(analysis.typical.step).inside(self.bounds)
@@ -96,8 +96,8 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
     @property
     def cursor(self) -> int:
         """The first row of the cursor's lane."""
-        own = [at for at, row in enumerate(self.rows) if row.rank == self.rank]
-        return next((at for at in own if self.rows[at].key == self.key), own[0])
+        of_rank = [at for at, row in enumerate(self.rows) if row.rank == self.rank]
+        return next((at for at in of_rank if self.rows[at].key == self.key), of_rank[0])
 
     def fit(self, room: int | None = None) -> None:
         """Lay the ranks out in at most `room` lines, or in as many as before."""
@@ -209,7 +209,7 @@ class TimeCanvas(ScrollView, inherit_bindings=False):
             frame.hatch(lines, lanes.recorded)
         if self.query_text:
             keys = ("compute", "comm", "why") if row.key == "device" else (row.key,)
-            frame.spotlight(lines, [lanes[key].found(self.query_text)[1] for key in keys])
+            frame.spotlight(lines, [lanes[key].matches(self.query_text)[1] for key in keys])
         elif self.critical:
             kinds = _ON_THE_PATH.get(row.key.split()[0], (HOST,))
             on_path = self.critical.segments.filter(pl.col("kind").is_in(kinds), rank=row.rank)

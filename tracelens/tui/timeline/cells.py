@@ -79,7 +79,7 @@ def runs(values: Ints) -> list[tuple[int, int, int]]:
 def fitted(text: str, room: int) -> str:
     """Cut to `room` columns. Characters that are not one column wide would shift time, so they become dots."""
     text = printable(text if len(text) <= room else text[: room - 1] + "…") if room > 0 else ""
-    return text if text.isascii() else "".join(own if cell_len(own) == 1 else "·" for own in text)
+    return text if text.isascii() else "".join(character if cell_len(character) == 1 else "·" for character in text)
 
 
 class Cells:
@@ -96,8 +96,8 @@ class Cells:
         inks, total = np.array([*map(ink, marks), self.back[0]]), shares.sum(axis=0)
         if glyphs_only:
             most = shares.argmax(axis=0)
-            own = np.array([mark.glyph for mark in marks], object)[most]
-            self.glyphs = np.where(total >= 0.5, own, _RISING[np.ceil(total * 6).astype(int).clip(0, 3)])
+            fills = np.array([mark.glyph for mark in marks], object)[most]
+            self.glyphs = np.where(total >= 0.5, fills, _RISING[np.ceil(total * 6).astype(int).clip(0, 3)])
             self.front = inks[most]
             return np.zeros(self.width, np.bool_)
         # A column has two colours: its largest mark's, and the next largest share's, which may be the empty one.
@@ -123,8 +123,8 @@ class Cells:
         return sideways
 
     def take(self, other: "Cells", where: Mask) -> None:
-        for own, theirs in ((self.glyphs, other.glyphs), (self.front, other.front), (self.back, other.back)):
-            np.copyto(own, theirs, where=where)
+        for layer, overlay in ((self.glyphs, other.glyphs), (self.front, other.front), (self.back, other.back)):
+            np.copyto(layer, overlay, where=where)
 
     def write(self, first: int, text: str, front: int, stop: int | None = None) -> int:
         """Returns the column after the text."""
@@ -137,9 +137,9 @@ class Cells:
 
     def tint(self, where: Mask | slice, by: int) -> None:
         for inks in (self.front, self.back):
-            own = inks[where]
-            plain = _FIRST_MARK + (own - _FIRST_MARK) % len(_MARKS)
-            inks[where] = np.where(own >= _FIRST_MARK, plain + by, own)
+            chosen = inks[where]
+            plain = _FIRST_MARK + (chosen - _FIRST_MARK) % len(_MARKS)
+            inks[where] = np.where(chosen >= _FIRST_MARK, plain + by, chosen)
 
     def segments(self, paints: Paints) -> list[Segment]:
         # A space shows no foreground, so it can join the run before it. Fewer runs make a faster frame.

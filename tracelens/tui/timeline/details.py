@@ -39,24 +39,24 @@ def facts(analysis: Analysis, pick: Pick) -> list[Fact]:
     when = [f"{duration(pick.end - pick.start)} from {pick.start / 1e6:,.3f} ms", f"rank {pick.rank}"]
     when += [f"step {row['step']}"] if row.get("step") is not None else []
     when += [row["phase"]] if row.get("phase") else []
-    said = [("time", " · ".join(when))]
+    rows = [("time", " · ".join(when))]
     if pick.lane.holds == "stretches":
         words = wording.IDLE_CAUSES[IdleCause(row["cause"])] if row["idle"] else wording.CAUSES[Cause(row["cause"])]
-        said.append(("cause", words))
+        rows.append(("cause", words))
     elif pick.lane.holds == "work":
-        said += _work(row)
+        rows += _work(row)
     elif pick.lane.holds == "host":
-        said += [(key, str(row[key])[:1000]) for key in ("call", "op", "thread", "name") if row.get(key) is not None]
+        rows += [(key, str(row[key])[:1000]) for key in ("call", "op", "thread", "name") if row.get(key) is not None]
     if row.get("collective") is not None:
         collective = analysis.collectives_of(pick.rank).row(row["collective"], named=True)
         if pick.lane.holds != "collectives":
             name = " ".join(filter(None, (wording.label(collective["kind"]), collective["module"])))
-            said.append(("part of", f"{name}, {duration(collective['end'] - collective['start'])}"))
-        said += _collective(analysis, collective)
+            rows.append(("part of", f"{name}, {duration(collective['end'] - collective['start'])}"))
+        rows += _collective(analysis, collective)
         if pick.lane.holds == "collectives" and row["op"]:
-            said += [("carried by", short_name(row["op"])), ("role", f"communication: {row['reason']}")]
-        said += _arrivals(analysis, collective)
-    return [(label, printable(text)) for label, text in said]
+            rows += [("carried by", short_name(row["op"])), ("role", f"communication: {row['reason']}")]
+        rows += _arrivals(analysis, collective)
+    return [(label, printable(text)) for label, text in rows]
 
 
 def _arrivals(analysis: Analysis, row: dict[str, Any]) -> Iterator[Fact]:

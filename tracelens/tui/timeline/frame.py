@@ -127,8 +127,8 @@ class Frame:
             blank = missing & (cells.glyphs == " ") & (cells.back == Ink.TRACK)
             cells.glyphs[blank], cells.front[blank], cells.back[blank] = UNRECORDED, Ink.FAINT, Ink.PAGE
 
-    def spotlight(self, lines: list[Cells], found: list[Intervals]) -> None:
-        elsewhere = np.sum([self._shares(own) for own in found], axis=0) == 0
+    def spotlight(self, lines: list[Cells], matches: list[Intervals]) -> None:
+        elsewhere = np.sum([self._shares(match) for match in matches], axis=0) == 0
         for cells in lines:
             cells.tint(elsewhere, DIMMED)
 
@@ -163,7 +163,7 @@ class Frame:
             if index >= 0:
                 opens = starts[index] >= self._edges[0] - self._lengths[0] // 2
                 cells.write(first, ("├" if opens else "─") + "─" * (stop - first - 1), Ink.FAINT)
-                fits = (own for own in spans["names"][index] if len(own) < stop - first)
+                fits = (name for name in spans["names"][index] if len(name) < stop - first)
                 if name := next(fits, None):
                     cells.write(first + 1, f" {name} " if len(name) + 3 <= stop - first else name, front)
         return cells

@@ -46,7 +46,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
     def __init__(self, analysis: Analysis, tag: str = "") -> None:
         super().__init__(analysis, tag)
         self._gone = threading.Event()
-        self.ranks_found: set[int] = set()
+        self.matching_ranks: set[int] = set()
 
     def on_unmount(self) -> None:
         self._gone.set()
@@ -65,7 +65,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
         collective = self.pick.row.get("collective") if self.pick else None
         self.match = None if collective is None else lanes.timeline.collectives["match"][collective]
         shown = [row.key for row in self.rows if row.rank == rank]
-        self.rank, self.key = rank, next(own for own in (key, "comm", "device") if own in shown)
+        self.rank, self.key = rank, next(candidate for candidate in (key, "comm", "device") if candidate in shown)
         self.reveal_cursor()
         self.redraw()
         self.post_message(self.Picked(self))
@@ -90,10 +90,10 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
                 self.select(rank, key, int(same[0]))
                 break
         self.marked = start, end
-        own, step = end - start, self.step_window(self.analysis.typical.step).length
+        length, step = end - start, self.step_window(self.analysis.typical.step).length
         self.move(
-            Window.around(start, end, min(max((step - own) / max(2 * own, 1), 0.02), 2))
-            if own
+            Window.around(start, end, min(max((step - length) / max(2 * length, 1), 0.02), 2))
+            if length
             else Window.around(start - step // 20, end + step // 20, 0)
         )
 
@@ -150,26 +150,26 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
         where = "later" if direction > 0 else "earlier"
         return self.notify(f"Rank {self.rank} has no {where} exposed communication.", timeout=2)
 
-    def found(self, rank: int) -> dict[str, Ints]:
+    def matches(self, rank: int) -> dict[str, Ints]:
         """By lane, the spans of a rank that the search finds."""
         keys = ["compute", "comm", "why", "activity"][: 4 if rank in self.unfolded else 3]
         keys += dict.fromkeys(row.key for row in self.rows if row.rank == rank and row.key.startswith("thread"))
-        found = {key: self.lanes(rank)[key].found(self.query_text)[0] for key in keys}
-        return {key: indexes for key, indexes in found.items() if len(indexes)}
+        by_lane = {key: self.lanes(rank)[key].matches(self.query_text)[0] for key in keys}
+        return {key: indexes for key, indexes in by_lane.items() if len(indexes)}
 
     def search(self, text: str) -> bool:
         """Dim all else, and go to the first match. It returns whether any rank has one."""
         self.query_text = text
-        self.ranks_found = set()
+        self.matching_ranks = set()
         if text:
-            opened = {rank for rank in (*self.unfolded, *self.threaded) if self.found(rank)}
-            self.ranks_found = ranks_matching(self.analysis, text) | opened
-        if not self.next_found(1):
+            opened = {rank for rank in (*self.unfolded, *self.threaded) if self.matches(rank)}
+            self.matching_ranks = ranks_matching(self.analysis, text) | opened
+        if not self.next_match(1):
             self.query_text = ""
         self.redraw()
         return bool(self.query_text)
 
-    def next_found(self, direction: int) -> bool:
+    def next_match(self, direction: int) -> bool:
         """In order of time on the cursor's rank, then on the next rank that has a match, and round again."""
         if not self.query_text:
             return False
@@ -180,7 +180,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
         if 0 <= at < len(matches):
             self.go(self.rank, *matches[at][1:])
             return True
-        others = sorted(self.ranks_found - {self.rank}, key=lambda rank: (rank < self.rank, rank))[::direction]
+        others = sorted(self.matching_ranks - {self.rank}, key=lambda rank: (rank < self.rank, rank))[::direction]
         for rank in (*others, self.rank):
             if matches := self._matches_of(rank):
                 self.go(rank, *matches[min(direction, 0)][1:])
@@ -192,7 +192,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
         lanes = self.lanes(rank)
         return sorted(
             (start, key, index)
-            for key, indexes in self.found(rank).items()
+            for key, indexes in self.matches(rank).items()
             for start, index in zip(lanes[key].starts[indexes].tolist(), indexes.tolist(), strict=True)
         )
 
@@ -214,7 +214,7 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
     def action_lane(self, direction: int) -> None:
         onward = self.rows[self.cursor :: direction]
         if row := next(
-            (own for own in onward if own.key != GAP and (own.rank, own.key) != (self.rank, self.key)), None
+            (other for other in onward if other.key != GAP and (other.rank, other.key) != (self.rank, self.key)), None
         ):
             self.enter_lane(row.rank, row.key)
 
@@ -240,11 +240,11 @@ class KeyedCanvas(TimeCanvas, can_focus=True):
 
     def _reveal_unfolded(self) -> None:
         """Show as much of the rank as fits, and in any case a little of what is below the cursor."""
-        own, lines = (
+        rank_rows, lines = (
             [at for at, row in enumerate(self.rows) if row.rank == self.rank],
             self.size.height - len(self.axes),
         )
-        top = min(own[-1] + 1 - lines, max(own[0], self.cursor - lines // 2))
+        top = min(rank_rows[-1] + 1 - lines, max(rank_rows[0], self.cursor - lines // 2))
         self.scroll_to(y=min(max(top, self.scroll_offset.y), self.cursor), animate=False, immediate=True)
 
     def _read_threads(self, rank: int) -> None:

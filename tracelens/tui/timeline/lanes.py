@@ -44,7 +44,7 @@ class Lane:
     holds: Holds
     spans: pl.DataFrame
     layers: Layers  # disjoint; the first is drawn lowest in a column
-    _found: dict[str, tuple[Ints, Intervals]] = field(default_factory=dict)
+    _matches: dict[str, tuple[Ints, Intervals]] = field(default_factory=dict)
 
     @cached_property
     def starts(self) -> Ints:
@@ -86,17 +86,17 @@ class Lane:
         kind, _, module = name.partition(" ")
         payload, brief = self.spans["payload"][index], f"{_INITIALS.get(kind, kind)} {module}".rstrip()
         size = "" if payload is None else f" · {units.size(payload)}"
-        return next((own for own in (name + size, name) if len(own) <= room), brief)
+        return next((label for label in (name + size, name) if len(label) <= room), brief)
 
-    def found(self, query: str) -> tuple[Ints, Intervals]:
+    def matches(self, query: str) -> tuple[Ints, Intervals]:
         """The spans that the search finds: their indexes, and the time they cover."""
-        if query not in self._found:
-            hit = _matches(self.spans, query)
-            self._found = {query: (ints(np.flatnonzero(hit)), Intervals.union(self.starts[hit], self.ends[hit]))}
-        return self._found[query]
+        if query not in self._matches:
+            hit = _is_match(self.spans, query)
+            self._matches = {query: (ints(np.flatnonzero(hit)), Intervals.union(self.starts[hit], self.ends[hit]))}
+        return self._matches[query]
 
 
-def _matches(spans: pl.DataFrame, query: str) -> NDArray[np.bool_]:
+def _is_match(spans: pl.DataFrame, query: str) -> NDArray[np.bool_]:
     """Whether each row's name, op or module holds `query`, in any case."""
     hit = np.zeros(len(spans), np.bool_)
     for column in spans.select(pl.col("^(name|op|module)$")):
@@ -114,7 +114,7 @@ def ranks_matching(analysis: Analysis, query: str) -> set[int]:
         analysis.collectives.select("rank", name=_COLLECTIVE_NAME),
         *(causes.select("rank", name=cause) for causes in (analysis.whole_causes, analysis.step_idle_causes)),
     )
-    return {rank for table in tables for rank in table["rank"].filter(_matches(table, query)).unique()}
+    return {rank for table in tables for rank in table["rank"].filter(_is_match(table, query)).unique()}
 
 
 @dataclass(frozen=True)
@@ -163,8 +163,8 @@ class RankLanes:
 
     @cached_property
     def recorded(self) -> Intervals:
-        steps, own = self.timeline.steps, self._occupancy
-        return (Intervals.between(own.first, own.last) | Intervals.of(steps)) - own.lost
+        steps, occupancy = self.timeline.steps, self._occupancy
+        return (Intervals.between(occupancy.first, occupancy.last) | Intervals.of(steps)) - occupancy.lost
 
     @cached_property
     def streams(self) -> list[int]:
@@ -181,36 +181,38 @@ class RankLanes:
     @cached_property
     def causes(self) -> list[tuple[Mark, str, Intervals]]:
         parts = self["why"].spans.partition_by("idle", "name", as_dict=True)
-        return [(IDLE if idle else EXPOSED, name, Intervals.of(own)) for (idle, name), own in parts.items()]
+        return [(IDLE if idle else EXPOSED, name, Intervals.of(stretches)) for (idle, name), stretches in parts.items()]
 
     def matched(self, match: int) -> int | None:
         """The index in the comm lane of the collective that is `match` on every rank."""
         return self["comm"].spans["match"].index_of(match)
 
     def _compute(self) -> Lane:
-        own = self._occupancy
-        layers = [(COMPUTE, own.useful), (PACKING, own.packing), (COPY, own.exposed_copy)]
+        occupancy = self._occupancy
+        layers = [(COMPUTE, occupancy.useful), (PACKING, occupancy.packing), (COPY, occupancy.exposed_copy)]
         return Lane("work", self.timeline.work.filter(~_COMMUNICATES), layers)
 
     def _comm(self) -> Lane:
-        own = self._occupancy
+        occupancy = self._occupancy
         carriers = self.timeline.work.filter(_COMMUNICATES).sort(pl.col("role") == Role.COMM, maintain_order=True)
         kernels = carriers.unique("collective", keep="first").select("collective", "reason", "ordinal", op="name")
         spans = self._analysis.collectives_of(self._rank).join(kernels, on="collective", how="left")
-        layers = [(EXPOSED, own.exposed), (HIDDEN, own.comm - own.exposed)]
+        layers = [(EXPOSED, occupancy.exposed), (HIDDEN, occupancy.comm - occupancy.exposed)]
         return Lane("collectives", spans.with_columns(name=_COLLECTIVE_NAME).sort("start", "collective"), layers)
 
     def _device(self) -> Lane:
         comm = self["comm"]
-        own = self._occupancy
+        occupancy = self._occupancy
         return Lane(
-            "collectives", comm.spans, [(EXPOSED, own.exposed), (COMPUTE, own.compute), (COPY, own.exposed_copy)]
+            "collectives",
+            comm.spans,
+            [(EXPOSED, occupancy.exposed), (COMPUTE, occupancy.compute), (COPY, occupancy.exposed_copy)],
         )
 
     def _why(self) -> Lane:
         exposed = self._analysis.stretches.filter(rank=self._rank).drop("rank").with_columns(idle=False)
         idle = self._analysis.idle_stretches(self._rank).with_columns(idle=True)
-        spans = pl.concat((own.cast({"cause": pl.String}) for own in (exposed, idle)), how="diagonal")
+        spans = pl.concat((stretches.cast({"cause": pl.String}) for stretches in (exposed, idle)), how="diagonal")
         return Lane("stretches", spans.with_columns(name=pl.col("cause").replace(_WORDS)).sort("start"), [])
 
     def _stream(self, stream: int) -> Lane:

@@ -63,8 +63,8 @@ class Details(VerticalScroll):
             return
         self.border_title = details.title(pick) if pick else "Nothing selected"
         self.border_subtitle = "f zoom to it" + " · i all args" * (pick.row.get("ordinal") is not None) if pick else ""
-        said = details.facts(canvas.analysis, pick) if pick else _HINTS
-        self._body.show(lambda width: facts(said, width))
+        rows = details.facts(canvas.analysis, pick) if pick else _HINTS
+        self._body.show(lambda width: facts(rows, width))
         self.scroll_home(animate=False)
 
 

@@ -46,7 +46,7 @@ def arrange(
 ) -> list[Row]:
     """The roomiest layout in which all ranks fit. Unfolding makes lanes lower, but never takes one away."""
     below = {rank: _unfolded(rank, lanes(rank), rank in threaded) for rank in unfolded}
-    density = next((own for own in DENSITIES if own.lines(len(ranks)) <= room), DENSITIES[-1])
+    density = next((candidate for candidate in DENSITIES if candidate.lines(len(ranks)) <= room), DENSITIES[-1])
     while density.height > 1 and density.lines(len(ranks)) + sum(map(len, below.values())) > room:
         density = DENSITIES[DENSITIES.index(density) + 1]
     rows: list[Row] = []

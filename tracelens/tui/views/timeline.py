@@ -51,8 +51,8 @@ class TimelineView(View):
     BINDINGS: ClassVar[list[BindingType]] = [
         # With priority the prompt is open before the next key is routed, so fast typing lands in it.
         Binding("slash", "search", "Search", tooltip="Search for a kernel, op, module or cause", priority=True),
-        Binding("n", "found(1)", "Next match", show=False),
-        Binding("N", "found(-1)", "Previous match", show=False),
+        Binding("n", "next_match(1)", "Next match", show=False),
+        Binding("N", "next_match(-1)", "Previous match", show=False),
         Binding("escape", "end_search", "Clear", tooltip="End the search"),
         Binding("p", "critical_path", "Path", tooltip="Show or hide the critical path of the step in view"),
         Binding("g", "rank", "Go to a rank", show=False, priority=True),
@@ -102,11 +102,11 @@ class TimelineView(View):
     def on_time_canvas_picked(self) -> None:
         self._details.show(self.timeline)
         if self.timeline.query_text:
-            found = sum(map(len, self.timeline.found(self.timeline.rank).values()))
-            said = f"“{units.printable(self.timeline.query_text)}”: {found:,} on rank {self.timeline.rank}"
-            if others := len(self.timeline.ranks_found - {self.timeline.rank}):
-                said += f", more on {units.count(others, 'other rank')}"
-            self._details.border_subtitle = Content(f"{said} · n next · N previous")
+            matches = sum(map(len, self.timeline.matches(self.timeline.rank).values()))
+            summary = f"“{units.printable(self.timeline.query_text)}”: {matches:,} on rank {self.timeline.rank}"
+            if others := len(self.timeline.matching_ranks - {self.timeline.rank}):
+                summary += f", more on {units.count(others, 'other rank')}"
+            self._details.border_subtitle = Content(f"{summary} · n next · N previous")
         self._list_waits()
 
     def _list_waits(self) -> None:
@@ -120,7 +120,7 @@ class TimelineView(View):
         self.timeline.focus()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return bool(self.timeline.query_text) if action in ("found", "end_search") else True
+        return bool(self.timeline.query_text) if action in ("next_match", "end_search") else True
 
     async def action_search(self) -> None:
         prompt = Prompt(
@@ -137,8 +137,8 @@ class TimelineView(View):
         self.on_time_canvas_picked()
         self.refresh_bindings()
 
-    def action_found(self, direction: int) -> None:
-        self.timeline.next_found(direction)
+    def action_next_match(self, direction: int) -> None:
+        self.timeline.next_match(direction)
 
     def action_end_search(self) -> None:
         self._search("")

@@ -34,23 +34,23 @@ def bucket_facts(analysis: Analysis, bucket: Row) -> list[Fact]:
 
     waits = "" if bucket["wait_recorded"] else "  inferred"
     lead = "unknown" if bucket["lead"] is None else f"{duration(bucket['lead'])} before it is needed"
-    found: list[Fact] = [
+    rows: list[Fact] = [
         ("payload", Content.assemble(size(bucket["payload"]), muted(_members(analysis, bucket)))),
         ("transfer", Content.assemble(transfer_time(bucket), spread("transfer"))),
         ("exposed", Content.assemble(duration(bucket["exposed"]), spread("exposed"))),
     ]
     if cause := bucket["cause"]:
-        found.append(
+        rows.append(
             ("cause", Content.assemble((wording.label(cause), "$exposed"), muted(f": {wording.CAUSES[cause]}")))
         )
-    found += [
+    rows += [
         ("flag", Content.assemble((wording.label(flag), "$warning"), muted(f": {wording.FLAGS[flag]}")))
         for flag in bucket["flags"]
     ]
     packing = f"packing {duration(bucket['packing'])}"
     seen_alone = len(analysis.run.ranks) == 1
     return [
-        *found,
+        *rows,
         ("purpose", Content.assemble(bucket["purpose"], muted(f"  {bucket['evidence']}"))),
         ("lead", Content.assemble(lead, muted(waits))),
         ("peer wait", "unknown with one rank" if seen_alone else duration(bucket["peer_wait"])),
@@ -73,11 +73,11 @@ def fit_facts(fit: Fit | None) -> list[Fact]:
     if fit is None:
         return [("fit", "none without sizes. Record with record_shapes=True.")]
     latency = one_unit(" to ".join(map(duration, fit.alpha_range)))
-    found: list[Fact] = [("latency", Content.assemble(duration(fit.alpha), muted(f"  {latency}")))]
+    rows: list[Fact] = [("latency", Content.assemble(duration(fit.alpha), muted(f"  {latency}")))]
     if fit.bus_bandwidth and fit.beta and fit.beta_range:
         slowest, fastest = (fit.bus_bandwidth * fit.beta / beta if beta else None for beta in fit.beta_range[::-1])
         ends = f"{bandwidth(slowest)} {f'to {bandwidth(fastest)}' if fastest else 'or more'}"
-        found += [
+        rows += [
             (
                 "bandwidth",
                 Content.assemble(units.bus_bandwidth(fit.bus_bandwidth, fit.is_bound), muted(one_unit(f"  {ends}"))),
@@ -87,7 +87,7 @@ def fit_facts(fit: Fit | None) -> list[Fact]:
     seen = f"{count(fit.samples, 'collective')} of {' to '.join(dict.fromkeys(map(size, fit.sizes)))}"
     bound = "; peer wait is still in the times" if fit.is_bound else ""
     basis = plain(_BASES.get(fit.basis, fit.basis), "" if fit.basis in ("fitted", "given") else "$warning")
-    return [*found, ("basis", Content.assemble(basis, muted(one_unit(f"; {seen}{bound}"))))]
+    return [*rows, ("basis", Content.assemble(basis, muted(one_unit(f"; {seen}{bound}"))))]
 
 
 def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> CellPlot | None:
@@ -99,7 +99,10 @@ def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> Ce
         return None
     payloads, speeds = alike["payload"].to_numpy(), alike["bus_bandwidth"].to_numpy()
     knee = [fit.knee] if fit and fit.knee else []
-    sizes = max(min([payloads.min(), *(own / 16 for own in knee)]) / 2, 1), max([payloads.max(), *knee]) * 2
+    sizes = (
+        max(min([payloads.min(), *(size_at_knee / 16 for size_at_knee in knee)]) / 2, 1),
+        max([payloads.max(), *knee]) * 2,
+    )
     along = np.geomspace(*sizes, _CURVE_POINTS)
     curves, top = [], float(speeds.max())
     if fit and (model := fit.bus_bandwidths(along)):
@@ -108,7 +111,7 @@ def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> Ce
         curves = [Series(interval, along, low), Series(interval._replace(label=""), along, high)]
         curves.append(Series(Ink("fit" if fit.basis == "fitted" else "assumed", "⠒", "$hidden"), along, fitted))
         top = max(top, min(high[-1], 1.5 * fitted[-1]))
-    own = alike.filter(bucket=selected["bucket"])
+    chosen = alike.filter(bucket=selected["bucket"])
     return CellPlot(
         x_title="payload",
         sizes=sizes,
@@ -118,6 +121,6 @@ def bandwidth_chart(buckets: pl.DataFrame, selected: Row, fit: Fit | None) -> Ce
         curves=curves,
         points=[
             Series(Ink("buckets", "●", "$compute"), payloads, speeds),
-            Series(Ink("selected", "◆", "$exposed"), own["payload"].to_numpy(), own["bus_bandwidth"].to_numpy()),
+            Series(Ink("selected", "◆", "$exposed"), chosen["payload"].to_numpy(), chosen["bus_bandwidth"].to_numpy()),
         ],
     )

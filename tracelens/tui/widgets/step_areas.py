@@ -44,8 +44,8 @@ def spread_over(ranks: Sequence[int]) -> Sequence[int]:
 def measured_layers(analysis: Analysis, ranks: Sequence[int], end: int) -> Sample:
     """The mean of these ranks."""
     occupancies = (analysis.occupancy[rank] for rank in ranks)
-    parts = [(own.compute, own.comm & own.compute, own.exposed) for own in occupancies]
-    return lambda edges: np.mean([step_layers(*own, edges, end) for own in parts], axis=0)
+    parts = [(occupancy.compute, occupancy.comm & occupancy.compute, occupancy.exposed) for occupancy in occupancies]
+    return lambda edges: np.mean([step_layers(*part, edges, end) for part in parts], axis=0)
 
 
 def phase_spans(phases: pl.DataFrame, step: int, on_host: bool = False) -> Sequence[tuple[int, int, str]]:
