@@ -4,23 +4,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from tracelens.analysis import buckets, causes, costmodel, memory, mesh, usage
 from tracelens.analysis.calibration import calibration_samples
+from tracelens.analysis.chain import chain_of, chains
 from tracelens.analysis.exposure import TIMES, Occupancy, Times
 from tracelens.analysis.hardware_use import HardwareUse, measure_use
 from tracelens.analysis.health import health_notes
 from tracelens.analysis.idle import idle_stretches
 from tracelens.analysis.late_start import find_late_start
 from tracelens.analysis.link_prior import fastest_bus
+from tracelens.analysis.rank_totals import RankTotals, by_step, rank_totals
 from tracelens.analysis.slowdown import Slowdown, measure_slowdown
 from tracelens.analysis.stages import find_stages
 from tracelens.analysis.stragglers import Straggler, caused_waits, find_stragglers
 from tracelens.analysis.topology import Topology, find_topology
 from tracelens.analysis.typical import Typical, find_typical
-from tracelens.model.intervals import Intervals, ints
+from tracelens.model.intervals import ints
 from tracelens.model.notes import Note
 from tracelens.model.run import KIND, Run
 from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Phase, Purpose, Role
@@ -43,13 +44,16 @@ class Analysis:
 
     @cached_property
     def occupancy(self) -> dict[int, Occupancy]:
-        return {rank: Occupancy(timeline) for rank, timeline in self.run.ranks.items()}
+        return {rank: Occupancy(timeline.work, timeline.info.lost) for rank, timeline in self.run.ranks.items()}
+
+    @cached_property
+    def _totals(self) -> RankTotals:
+        return rank_totals(self.run.ranks.values())
 
     @cached_property
     def whole_times(self) -> pl.DataFrame:
         """rank and TIMES, from each rank's first device event to its last, by its own clock."""
-        rows = pl.concat(own.times([own.first], [own.last]) for own in self.occupancy.values())
-        rows = self._by_own_clock(rows.insert_column(0, pl.Series("rank", list(self.run.ranks))), *TIMES)
+        rows = self._by_own_clock(self._totals.whole_times, *TIMES)
         return rows.with_columns(span=pl.sum_horizontal("compute", "exposed_comm", "exposed_copy", "idle"))
 
     @cached_property
@@ -67,8 +71,7 @@ class Analysis:
     @cached_property
     def step_times(self) -> pl.DataFrame:
         """The run's `steps`, with TIMES."""
-        windows = ((self.occupancy[rank], own.steps) for rank, own in self.run.ranks.items())
-        return self.run.steps.hstack(pl.concat(own.times(steps["start"], steps["end"]) for own, steps in windows))
+        return self.run.steps.hstack(self._totals.step_times)
 
     @cached_property
     def mean_step_times(self) -> pl.DataFrame:
@@ -126,9 +129,9 @@ class Analysis:
     def _placed(self) -> pl.DataFrame:
         rows = [(key, axis.name, axis.traffic.value) for axis in self.axes for key in axis.groups]
         axes = pl.DataFrame(rows, schema=dict.fromkeys(("group", "axis", "traffic"), pl.String), orient="row")
-        ready = np.concatenate([causes.ready_times(timeline) for timeline in self.run.ranks.values()])
         placed = self._with_traffic.join(axes, on=["group", "traffic"], how="left", maintain_order="left").with_columns(
-            ready=ready, stage=pl.col("rank").replace_strict(self.stages, default=None, return_dtype=pl.Int64)
+            ready=self._totals.ready["ready"].rechunk(),
+            stage=pl.col("rank").replace_strict(self.stages, default=None, return_dtype=pl.Int64),
         )
         fastest = {kind.value: fastest_bus(kind, self.run.first.info.device, self.run.on_cpu) for kind in Kind}
         return costmodel.with_link_time(placed, self.run.on_cpu).with_columns(
@@ -156,14 +159,20 @@ class Analysis:
         return table.slice(first, len(self.run.ranks[rank].collectives))
 
     @cached_property
+    def _exposed(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        stretches, step_causes, row = [], [], 0
+        for chain in chains(self.run.ranks.values()):
+            count = int(chain.lengths("collectives").sum())
+            exposed = causes.exposed_stretches(chain, self._costed.slice(row, count))
+            stretches.append(chain.by_rank(exposed))
+            step_causes.append(by_step(chain, exposed))
+            row += count
+        return pl.concat(stretches, rechunk=True), pl.concat(step_causes, rechunk=True)
+
+    @property
     def stretches(self) -> pl.DataFrame:
         """Every exposed stretch: rank, start, end, collective (a row of that rank's collectives) and cause."""
-        return pl.concat(
-            causes.exposed_stretches(timeline, self.occupancy[rank], self._of_rank(rank, self._costed)).select(
-                pl.lit(rank, pl.Int64).alias("rank"), pl.all()
-            )
-            for rank, timeline in self.run.ranks.items()
-        )
+        return self._exposed[0]
 
     @cached_property
     def collectives(self) -> pl.DataFrame:
@@ -177,25 +186,16 @@ class Analysis:
 
     def idle_stretches(self, rank: int) -> pl.DataFrame:
         """start, end and cause of the idle time in a rank's steps."""
-        return idle_stretches(self.run.ranks[rank], self.occupancy[rank])
+        return idle_stretches(chain_of(self.run.ranks[rank]))
 
-    def _by_step(self, rank: int, stretches: pl.DataFrame) -> pl.DataFrame:
-        steps = self.run.ranks[rank].steps
-        disjoint = Intervals(ints(stretches["start"]), ints(stretches["end"]))
-        window, starts, ends = disjoint.cut(steps["start"], steps["end"])
-        causes = stretches["cause"].gather(np.searchsorted(disjoint.starts, starts, "right") - 1)
-        pieces = pl.DataFrame({"step": steps["step"].gather(window), "cause": causes, "time": ends - starts})
-        return pieces.group_by("step", "cause").sum().with_columns(rank=pl.lit(rank, pl.Int64))
-
-    @cached_property
+    @property
     def step_causes(self) -> pl.DataFrame:
         """rank, step, cause and time of exposed communication."""
-        own = self.stretches.partition_by("rank", as_dict=True)
-        return pl.concat(self._by_step(rank, own.get((rank,), self.stretches.clear())) for rank in self.run.ranks)
+        return self._exposed[1]
 
-    @cached_property
+    @property
     def step_idle_causes(self) -> pl.DataFrame:
-        return pl.concat(self._by_step(rank, self.idle_stretches(rank)) for rank in self.run.ranks)
+        return self._totals.step_idle_causes
 
     def _typical(self, rows: pl.DataFrame, column: str) -> pl.DataFrame:
         """Rows whose `column` sums to a typical step's figure."""
@@ -259,7 +259,8 @@ class Analysis:
     @cached_property
     def stragglers(self) -> list[Straggler]:
         """With costs from the lag. `Diagnosis.stragglers` has them from replay."""
-        return find_stragglers(self.run, self._placed, self.typical, self.step_times, self.stages)
+        steps = self.step_times["rank", "step", "compute", "idle"].hstack(self._totals.step_activity)
+        return find_stragglers(self.run, self._placed, self.typical, steps, self.stages)
 
     @cached_property
     def rank_steps(self) -> pl.DataFrame:

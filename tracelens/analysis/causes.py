@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from tracelens.analysis.exposure import Occupancy
+from tracelens.analysis.chain import Chain
 from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import RankTimeline
 from tracelens.model.terms import Activity, Cause, Phase, Purpose, Role, Traffic
@@ -13,50 +13,55 @@ NEVER = 2**62
 LAUNCH_LATENCY = 30_000  # ns; a kernel that starts this soon after its launch found the device waiting
 QUEUE_SLACK = 50_000  # ns between one collective's end and the start of one that waited for it
 AT_ONCE = 0.05  # compute beside a collective, as a share of its length, that counts as none
+_NEEDED = (
+    "collective", "group", "step", "phase", "purpose", "traffic", "issued", "ready", "start", "end", "needed",
+    "peer_wait", "latency_share",
+)  # fmt: skip
 
 
 def activity(timeline: RankTimeline, *kinds: Activity) -> Intervals:
     return Intervals.of(timeline.activity.filter(pl.col("activity").is_in(kinds)))
 
 
-def starved(timeline: RankTimeline) -> Intervals:
+def starved(chain: Chain) -> Intervals:
     """When the compute stream had run dry and its next kernel was not yet launched."""
-    main = timeline.work.filter(pl.col("stream") == timeline.info.main_stream).drop_nulls("launch")
-    dry_since = np.r_[timeline.steps["start"][0], np.maximum.accumulate(ints(main["end"]))][:-1]
+    main, places = chain.launched, ints(chain.launched["place"])
+    dry_since = np.r_[0, np.maximum.accumulate(ints(main["end"]))][:-1]
+    firsts = np.flatnonzero(np.diff(places, prepend=-1))
+    dry_since[firsts] = ints(chain.steps["start"])[chain.first_rows("steps")[places[firsts]]]
     launch, start = ints(main["launch"]), ints(main["start"])
     return Intervals.union(dry_since, np.where(start <= launch + LAUNCH_LATENCY, start, launch))
 
 
-def ready_times(timeline: RankTimeline) -> Ints:
+def ready_times(chain: Chain) -> Ints:
     """When each collective could have started: once issued, and once the compute launched before it was done."""
-    table = timeline.collectives
+    table = chain.collectives
     issued, start = ints(table["issued"].fill_null(table["start"])), ints(table["start"])
-    if timeline.info.on_cpu:
+    if chain.on_cpu:
         return np.minimum(issued, start)
-    main = timeline.work.filter(pl.col("stream") == timeline.info.main_stream, pl.col("role") != Role.COMM)
-    main = main.drop_nulls("launch")
+    main = chain.launched.filter(pl.col("role") != Role.COMM)
     earlier = np.searchsorted(np.maximum.accumulate(ints(main["launch"])), issued) - 1
     input_done = take(np.maximum.accumulate(ints(main["end"])), earlier, -NEVER)
     # One that started before that compute had ended did not depend on it.
     return np.minimum(np.where(input_done <= start, np.maximum(issued, input_done), issued), start)
 
 
-def exposed_stretches(timeline: RankTimeline, occupancy: Occupancy, table: pl.DataFrame) -> pl.DataFrame:
+def exposed_stretches(chain: Chain, table: pl.DataFrame) -> pl.DataFrame:
     """Disjoint rows (start, end, collective, cause) that cover the exposed time exactly.
 
-    `table` is the rank's collectives with their `traffic`, `ready` time and `latency_share`.
+    `table` is the chain's collectives with their `traffic`, `ready` time and `latency_share`.
     """
-    comm = timeline.work.filter(pl.col("role") == Role.COMM)
+    table, comm = chain.laid_out(table[_NEEDED], "collectives"), chain.work.filter(pl.col("role") == Role.COMM)
     # Where collectives run side by side, the one that started first owns the time.
     high = np.maximum.accumulate(ints(comm["end"]))
     low = np.maximum(ints(comm["start"]), np.r_[-NEVER, high][:-1])
-    owner = ints(comm["collective"].fill_null(-1))
-    windows = _windows(timeline, occupancy, table)
+    owner = ints((comm["collective"] + pl.Series(chain.first_rows("collectives")[ints(comm["place"])])).fill_null(-1))
+    windows = _windows(chain, table)
 
     def during(first: Ints, last: Ints) -> Intervals:
         return Intervals.union(np.maximum(take(first, owner, NEVER), low), np.minimum(take(last, owner, 0), high))
 
-    remaining, parts = occupancy.exposed, []
+    remaining, parts = chain.occupancy.exposed, []
     for cause, bounds in windows:
         claimed = remaining & (bounds if isinstance(bounds, Intervals) else during(*bounds))
         remaining -= claimed
@@ -74,17 +79,16 @@ def exposed_stretches(timeline: RankTimeline, occupancy: Occupancy, table: pl.Da
     causes = pl.Series([part[0] for part in parts], dtype=CAUSE).gather(
         np.repeat(np.arange(len(parts)), [len(part[1]) for part in parts])
     )
-    collective = pl.Series(owner[rows]).replace(-1, None)
+    collective = comm["collective"].gather(rows)
     stretches = pl.DataFrame({"start": starts, "end": ends, "collective": collective, "cause": causes})
     return stretches.filter(pl.col("end") > pl.col("start")).sort("start")
 
 
-def _windows(
-    timeline: RankTimeline, occupancy: Occupancy, table: pl.DataFrame
-) -> list[tuple[Cause, Intervals | tuple[Ints, Ints]]]:
+def _windows(chain: Chain, table: pl.DataFrame) -> list[tuple[Cause, Intervals | tuple[Ints, Ints]]]:
     """For each cause in order, the times at which it applies: anywhere, or within each collective."""
     start, end, ready = ints(table["start"]), ints(table["end"]), ints(table["ready"])
     needed = ints(table["needed"].fill_null(NEVER))
+    occupancy = chain.occupancy
     always, never = np.full(len(table), -NEVER), np.full(len(table), NEVER)
 
     def where(applies: np.ndarray | pl.Series) -> tuple[Ints, Ints]:
@@ -102,14 +106,14 @@ def _windows(
         (Cause.FIRST_GATHER, where(first_gather)),
         (Cause.LAST_REDUCE, where(last_reduce)),
     ]
-    if not timeline.info.on_cpu:
-        blocked = activity(timeline, Activity.HOST_SYNC)
+    if not chain.on_cpu:
+        blocked = chain.doing(Activity.HOST_SYNC)
         issued = ints(table["issued"].fill_null(-NEVER))
         found_idle = (start - issued <= LAUNCH_LATENCY) & (
             (occupancy.busy | blocked).within(issued - LAUNCH_LATENCY, issued) < LAUNCH_LATENCY // 2
         )
         windows += [
-            (Cause.LATE_LAUNCH, starved(timeline) - blocked),
+            (Cause.LATE_LAUNCH, starved(chain) - blocked),
             (Cause.LATE_LAUNCH, where(found_idle)),
             # The device stood still for a later collective, which this one held up.
             (Cause.QUEUED, (always, np.where(_holds_up(start, end, needed), needed, always))),
@@ -122,7 +126,7 @@ def _windows(
 
 
 def _holds_up(start: Ints, end: Ints, needed: Ints) -> np.ndarray:
-    order = np.argsort(start)
+    order = np.argsort(start, kind="stable")
     soonest_later = np.r_[np.minimum.accumulate(needed[order][::-1])[::-1][1:], NEVER][: len(start)]
     holds = np.zeros(len(start), np.bool_)
     holds[order] = soonest_later < np.minimum(end, needed)[order]
@@ -136,11 +140,11 @@ def _is_scalar() -> pl.Expr:
 def _first_gather() -> pl.Expr:
     gather = (pl.col("purpose") == Purpose.PARAMETERS) & (pl.col("phase") == Phase.FORWARD)
     need = pl.col("needed").fill_null(pl.col("end"))
-    return (gather & (need == need.filter(gather).min().over("step"))).fill_null(False).alias("first")
+    return (gather & (need == need.filter(gather).min().over("place", "step"))).fill_null(False).alias("first")
 
 
 def _last_reduce() -> pl.Expr:
     gradients = (pl.col("purpose") == Purpose.GRADIENTS) & (pl.col("traffic") != Traffic.TENSOR)
     reduces = gradients & (pl.col("phase") == Phase.BACKWARD)
-    last = pl.col("collective").filter(reduces).max().over("step", "group")
+    last = pl.col("collective").filter(reduces).max().over("place", "step", "group")
     return (pl.col("collective") == last).fill_null(False).alias("last")

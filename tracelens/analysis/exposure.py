@@ -1,13 +1,14 @@
 """The partition of a rank's time into compute, exposed communication, exposed copies and idle."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
 from tracelens.model.intervals import Intervals, ints
-from tracelens.model.run import RankTimeline
 from tracelens.model.terms import Role
 
 
@@ -30,23 +31,55 @@ TIMES = tuple(field.name for field in fields(Times))
 
 
 class Occupancy:
-    """When a rank's device did what."""
+    """When a device did what. Each part is worked out when it is first read."""
 
-    def __init__(self, timeline: RankTimeline) -> None:
-        work = timeline.work
-        starts, ends, roles = ints(work["start"]), ints(work["end"]), work["role"].to_physical().to_numpy()
-        by_role = {role: Intervals.union(starts[roles == at], ends[roles == at]) for at, role in enumerate(Role)}
-        self.first, self.last = int(starts.min()), int(ends.max())
-        self.useful = by_role[Role.COMPUTE]
-        self.compute = self.useful | by_role[Role.PACK]
-        self.comm = by_role[Role.COMM] | by_role[Role.BACKGROUND]
-        self.exposed = by_role[Role.COMM] - self.compute
-        self.exposed_copy = by_role[Role.COPY] - self.compute - self.exposed
-        self.packing = self.compute - self.useful
-        lost = ints(timeline.info.lost).reshape(-1, 2)
-        self.lost = Intervals.union(lost[:, 0], lost[:, 1])
-        if len(self.lost):
-            self.lost -= self.busy
+    def __init__(self, work: pl.DataFrame, lost: Sequence[tuple[int, int]]) -> None:
+        self._work, self._lost = work, lost
+
+    def _of_role(self, role: Role) -> Intervals:
+        rows = self._roles == list(Role).index(role)
+        return Intervals.union(ints(self._work["start"])[rows], ints(self._work["end"])[rows])
+
+    @cached_property
+    def _roles(self) -> np.ndarray:
+        return self._work["role"].to_physical().to_numpy()
+
+    @cached_property
+    def first(self) -> int:
+        return int(ints(self._work["start"]).min())
+
+    @cached_property
+    def last(self) -> int:
+        return int(ints(self._work["end"]).max())
+
+    @cached_property
+    def useful(self) -> Intervals:
+        return self._of_role(Role.COMPUTE)
+
+    @cached_property
+    def compute(self) -> Intervals:
+        return self.useful | self._of_role(Role.PACK)
+
+    @cached_property
+    def comm(self) -> Intervals:
+        return self._of_role(Role.COMM) | self._of_role(Role.BACKGROUND)
+
+    @cached_property
+    def exposed(self) -> Intervals:
+        return self._of_role(Role.COMM) - self.compute
+
+    @cached_property
+    def exposed_copy(self) -> Intervals:
+        return self._of_role(Role.COPY) - self.compute - self.exposed
+
+    @cached_property
+    def packing(self) -> Intervals:
+        return self._of_role(Role.PACK) - self.useful
+
+    @cached_property
+    def lost(self) -> Intervals:
+        lost = Intervals.union(*ints(self._lost).reshape(-1, 2).T)
+        return lost - self.busy if len(lost) else lost
 
     @cached_property
     def busy(self) -> Intervals:

@@ -2,14 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from statistics import median_low
+from functools import cache
+from statistics import median, median_low
 from typing import Literal
 
-import numpy as np
 import polars as pl
 
-from tracelens.analysis.causes import activity
 from tracelens.analysis.typical import Typical
 from tracelens.model.run import Run
 from tracelens.model.terms import POINT_TO_POINT, Activity
@@ -99,11 +97,11 @@ def _late_ranks(rows: pl.DataFrame, step_time: float) -> pl.DataFrame:
         .agg(pl.col("lateness", "peer_wait").sum())
     )
     # On a mesh, a rank that waited in one group is then late in its others: only the excess is its own doing.
-    own = pl.col("lateness") - WAIT
+    excess = pl.col("lateness") - WAIT
     late = (
-        (own >= NOTABLE * step_time)
-        & (own >= OWN_SHARE * pl.col("lateness"))
-        & (own >= AS_LATE * own.max().over("step"))
+        (excess >= NOTABLE * step_time)
+        & (excess >= OWN_SHARE * pl.col("lateness"))
+        & (excess >= AS_LATE * excess.max().over("step"))
     )
     # If most ranks seem late, a few are early.
     flagged = totals.with_columns(late=late).filter("late", pl.col("late").mean().over("step") <= 0.5)
@@ -113,6 +111,7 @@ def _late_ranks(rows: pl.DataFrame, step_time: float) -> pl.DataFrame:
 def find_stragglers(
     run: Run, collectives: pl.DataFrame, typical: Typical, step_times: pl.DataFrame, stages: Mapping[int, int]
 ) -> list[Straggler]:
+    """`step_times` has rank, step, compute, idle and the time in each Activity."""
     if not typical.is_steady:
         return []  # the others queued their work while they waited, so the late rank would seem late throughout
     rows = _matched(collectives).filter(pl.col("step").is_in(typical.counted))
@@ -128,34 +127,57 @@ def find_stragglers(
     ).filter("late")
     steps_of = {rank: tuple(steps) for rank, steps in late.group_by("rank", maintain_order=True).agg("step").rows()}
     peers = [rank for rank in run.ranks if len(steps_of.get(rank, ())) < len(typical.counted)]
-    spent = cache(partial(_spent, run, step_times))
-    found, counted = [], len(typical.counted)
-    for (rank,), own in rows.group_by("rank", maintain_order=True):
+    sharing: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for rank, steps in steps_of.items():
+        sharing[steps] = (*sharing.get(steps, ()), rank)
+    spending = _Spending(run, step_times)
+
+    @cache
+    def usual(steps: tuple[int, ...], stage: int | None) -> dict[Doing, float]:
+        others = [peer for peer in peers if steps_of.get(peer) != steps and stages.get(peer) == stage]
+        sample = [spending.of(peer, steps) for peer in others[:: max(len(others) // 16, 1)]]
+        return {doing: median(peer[doing] for peer in sample) for doing in sample[0]} if sample else {}
+
+    stragglers, counted = [], len(typical.counted)
+    often_late = len(run.ranks) > 2 and late["step"].n_unique() > counted / 2
+    for rank, lag, caused, first_late in _lags(rows).rows():
         steps = steps_of[rank]
-        together = tuple(other for other, theirs in steps_of.items() if theirs == steps)
-        lag = float(np.median(own.group_by("step").agg(pl.col("margin").max())["margin"].to_numpy()))
-        others = [peer for peer in peers if peer not in together and stages.get(peer) == stages.get(rank)]
-        usual = [spent(peer, steps) for peer in others[:: max(len(others) // 16, 1)]]
-        doing, excess = _doing(spent(rank, steps), usual, lag)
+        together = sharing[steps]
+        doing, excess = _doing(spending.of(rank, steps), usual(steps, stages.get(rank)), lag)
         # Some rank is always last, so a lag with no cause of its own must recur to be more than jitter.
-        recurs = len(steps) == counted or (len(run.ranks) > 2 and late["step"].n_unique() > counted / 2)
+        recurs = len(steps) == counted or often_late
         if lag > 0 and max(lag, excess) >= NOTABLE * step_time / 2 and (doing in _ACTIVITIES or recurs):
-            found.append(
+            stragglers.append(
                 Straggler(
                     rank=rank,
                     steps=steps,
                     rotating=len(together) < len(steps_of) and len(steps) <= counted / 2,
                     together=together,
-                    peer_wait=float(own["caused"].sum()) / counted,
+                    peer_wait=caused / counted,
                     lag=lag,
                     cost=lag * len(steps) / counted,
                     cost_is_replayed=False,
                     doing=doing,
                     excess=excess,
-                    first_late=own.filter(pl.col("margin") >= lag / 2)["collective"][0],
+                    first_late=first_late,
                 )
             )
-    return worst_first(_with_one_offs(found, typical, step_time))
+    return worst_first(_with_one_offs(stragglers, typical, step_time))
+
+
+def _lags(rows: pl.DataFrame) -> pl.DataFrame:
+    """Each late rank with its lag, the waiting that it caused, and the collective at which the lag first shows."""
+    margin = pl.col("margin")
+    lags = rows.group_by("rank", "step").agg(margin.max()).group_by("rank").agg(lag=margin.median())
+    return (
+        rows.join(lags, on="rank", maintain_order="left")
+        .group_by("rank", maintain_order=True)
+        .agg(
+            pl.col("lag").first(),
+            pl.col("caused").sum(),
+            pl.col("collective").filter(margin >= pl.col("lag") / 2).first(),
+        )
+    )
 
 
 def worst_first(stragglers: Iterable[Straggler]) -> list[Straggler]:
@@ -177,25 +199,31 @@ def _with_one_offs(stragglers: list[Straggler], typical: Typical, step_time: flo
     turns = [late for late in rare if late.lag <= longest_turn]
     if is_rare({step for late in turns for step in late.steps}):
         turns = []
+    one_offs = {late.rank for late in rare} - {late.rank for late in turns}
     for late in stragglers:
-        yield replace(late, occasional=True, rotating=False) if late in rare and late not in turns else late
+        yield replace(late, occasional=True, rotating=False) if late.rank in one_offs else late
 
 
-def _spent(run: Run, step_times: pl.DataFrame, rank: int, steps: tuple[int, ...]) -> dict[Doing, float]:
-    times = step_times.filter(pl.col("rank") == rank, pl.col("step").is_in(steps))
-    totals = {
-        doing: activity(run.ranks[rank], kind).within(times["host_start"], times["host_end"]).sum()
-        for doing, kind in _ACTIVITIES.items()
-    }
-    shows_host = run.on_cpu or run.ranks[rank].work["launch"].count() > 0
-    totals |= {"slower kernels": times["compute"].sum(), "a slower host": times["idle"].sum() * shows_host}
-    return {doing: float(total) / len(steps) for doing, total in totals.items()}
+class _Spending:
+    """What a rank's time went on, in ns a step."""
+
+    def __init__(self, run: Run, step_times: pl.DataFrame) -> None:
+        self._run = run
+        self._rows = {key: row for row, key in enumerate(step_times["rank", "step"].rows())}
+        self._times = step_times.select(*_ACTIVITIES.values(), "compute", "idle").to_numpy()
+
+    def of(self, rank: int, steps: tuple[int, ...]) -> dict[Doing, float]:
+        totals = self._times[[self._rows[rank, step] for step in steps if (rank, step) in self._rows]].sum(axis=0)
+        *activities, compute, idle = (totals / len(steps)).tolist()
+        shows_host = self._run.on_cpu or self._run.ranks[rank].work["launch"].count() > 0
+        spent = dict(zip(_ACTIVITIES, activities, strict=True))
+        return spent | {"slower kernels": compute, "a slower host": idle * shows_host}
 
 
-def _doing(late: dict[Doing, float], usual: list[dict[Doing, float]], lag: float) -> tuple[Doing | None, float]:
+def _doing(late: dict[Doing, float], usual: dict[Doing, float], lag: float) -> tuple[Doing | None, float]:
     if not usual:
         return None, 0.0
-    excess = {doing: time - float(np.median([peer[doing] for peer in usual])) for doing, time in late.items()}
+    excess = {doing: time - usual[doing] for doing, time in late.items()}
     general: list[Doing] = ["slower kernels", "a slower host"]
     for candidates in (list(_ACTIVITIES), general):
         doing = max(candidates, key=excess.__getitem__)

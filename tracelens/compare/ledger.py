@@ -6,6 +6,7 @@ import polars as pl
 
 from tracelens.analysis import Analysis
 from tracelens.analysis.causes import activity, starved
+from tracelens.analysis.chain import chain_of
 from tracelens.analysis.stragglers import Straggler
 from tracelens.model.intervals import Intervals
 from tracelens.model.terms import Activity, Cause, IdleCause
@@ -68,7 +69,7 @@ def _with_nothing_launched(analysis: Analysis) -> pl.DataFrame:
     stretches = analysis.stretches.filter(pl.col("cause").is_in(_BEFORE_LATE_LAUNCH) & (not analysis.run.on_cpu))
     for (rank,), rank_stretches in stretches.group_by("rank"):
         timeline = analysis.run.ranks[rank]
-        behind, steps = starved(timeline) - activity(timeline, Activity.HOST_SYNC), timeline.steps
+        behind, steps = starved(chain_of(timeline)) - activity(timeline, Activity.HOST_SYNC), timeline.steps
         for cause in _BEFORE_LATE_LAUNCH:
             times = (Intervals.of(rank_stretches.filter(cause=cause)) & behind).within(steps["start"], steps["end"])
             rows += [(rank, step, cause.value, int(time)) for step, time in zip(steps["step"], times, strict=True)]

@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
+_EARLIEST, _LATEST = -(2**63), 2**63 - 1
 
 
 def ints(values: ArrayLike | pl.Series) -> Ints:
@@ -32,7 +33,7 @@ class Intervals:
         order = np.argsort(first, kind="stable")
         first, reach = first[order], np.maximum.accumulate(last[order])
         apart = first[1:] > reach[:-1]
-        return cls(first[np.r_[True, apart]], reach[np.r_[apart, True]])
+        return cls(first[np.concatenate(([True], apart))], reach[np.concatenate((apart, [True]))])
 
     @classmethod
     def of(cls, spans: pl.DataFrame) -> Self:
@@ -84,14 +85,18 @@ class Intervals:
         return window, np.maximum(self.starts[piece], low[window]), np.minimum(self.ends[piece], high[window])
 
     def __or__(self, other: "Intervals") -> "Intervals":
-        return Intervals.union(np.r_[self.starts, other.starts], np.r_[self.ends, other.ends])
+        if not len(self) or not len(other):
+            return self if len(self) else other
+        return Intervals.union(np.concatenate((self.starts, other.starts)), np.concatenate((self.ends, other.ends)))
 
     def __and__(self, other: "Intervals") -> "Intervals":
-        return Intervals(*other.cut(self.starts, self.ends)[1:])
+        few, many = sorted((self, other), key=len)
+        return Intervals(*many.cut(few.starts, few.ends)[1:])
 
     def __sub__(self, other: "Intervals") -> "Intervals":
-        limits = np.iinfo(np.int64)
-        return self & Intervals(np.r_[limits.min, other.ends], np.r_[other.starts, limits.max])
+        if not len(self) or not len(other):
+            return self
+        return self & Intervals(np.concatenate(([_EARLIEST], other.ends)), np.concatenate((other.starts, [_LATEST])))
 
 
 def take(values: Ints, index: Ints, default: ArrayLike) -> Ints:

@@ -1,10 +1,12 @@
 """A run's tables. They are the same for every backend; times are Int64 nanoseconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from tracelens.model.events import Header, Source
@@ -245,5 +247,13 @@ class Run:
         return self._stacked("phases")
 
     def _stacked(self, table: str) -> pl.DataFrame:
-        tables: dict[int, pl.DataFrame] = {rank: getattr(timeline, table) for rank, timeline in self.ranks.items()}
-        return pl.concat(own.select(pl.lit(rank, pl.Int64).alias("rank"), pl.all()) for rank, own in tables.items())
+        tables: list[pl.DataFrame] = [getattr(timeline, table) for timeline in self.ranks.values()]
+        if table != "work":  # which is too large to hold twice
+            return with_ranks(pl.concat(tables, rechunk=True), list(self.ranks), tables)
+        return pl.concat(with_ranks(rows, [rank], [rows]) for rank, rows in zip(self.ranks, tables, strict=True))
+
+
+def with_ranks(stacked: pl.DataFrame, ranks: Sequence[int], tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """The rows of one table for each rank, stacked, with `rank` as their first column."""
+    column = pl.Series("rank", np.repeat(ranks, [table.height for table in tables]), pl.Int64)
+    return column.to_frame().hstack(stacked)

@@ -32,11 +32,10 @@ class Skew(NamedTuple):
         return self.offset + round(self.drift * (time - self.since))
 
 
-def corrected(times: pl.Expr, shift: int | pl.Expr, drift: float | pl.Expr) -> pl.Expr:
-    """A file's times on the run's axis."""
-    if isinstance(drift, float) and not drift:
-        return times - shift
-    return times - shift - ((times - shift) * drift).round().cast(pl.Int64)
+def corrected(times: pl.Series, shift: int, drift: float) -> pl.Series:
+    """A file's times on the run's axis. An expression would cost ten times as much, for each column of each rank."""
+    moved = times - shift
+    return moved - pl.Series(ints(np.rint(np.nan_to_num(moved.to_numpy()) * drift))) if drift else moved
 
 
 def estimate_skews(rows: pl.DataFrame, hosts: Mapping[int, str | None], on_cpu: bool) -> dict[int, Skew]:
@@ -66,7 +65,8 @@ def _aligned(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> pl.DataFrame:
     """Null ends for ranks that have no skew yet."""
     schema = {"rank": pl.Int64, "offset": pl.Int64, "drift": pl.Float64, "since": pl.Int64}
     table = pl.DataFrame([(rank, *skew[:3]) for rank, skew in skews.items()], schema=schema, orient="row")
-    aligned = corrected(pl.col("end"), pl.col("since"), pl.col("drift")) + pl.col("since") - pl.col("offset")
+    elapsed = pl.col("end") - pl.col("since")
+    aligned = pl.col("end") - (elapsed * pl.col("drift")).round().cast(pl.Int64) - pl.col("offset")
     return ends.join(table, on="rank", how="left", maintain_order="left").with_columns(aligned=aligned)
 
 
@@ -74,7 +74,10 @@ def _from_matches(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Sk
     middle = pl.col("aligned").sort(nulls_last=True).get((pl.col("aligned").count() // 2).cast(pl.Int64))
     gaps = _aligned(ends, skews).with_columns(gap=pl.col("end") - middle.over("match"))
     unplaced = gaps.filter(pl.col("aligned").is_null()).drop_nulls("gap")
-    return {rank: _fit(ints(rows["end"]), ints(rows["gap"])) for (rank,), rows in unplaced.group_by("rank")}
+    unplaced = unplaced["rank", "end", "gap"].sort("rank", maintain_order=True)
+    ranks, firsts = np.unique(ints(unplaced["rank"]), return_index=True)
+    by_rank = (np.split(ints(unplaced[column]), firsts)[1:] for column in ("end", "gap"))
+    return dict(zip(ranks.tolist(), map(_fit, *by_rank), strict=True))
 
 
 def _from_rhythm(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Skew]:
@@ -92,9 +95,11 @@ def _from_rhythm(ends: pl.DataFrame, skews: Mapping[int, Skew]) -> dict[int, Ske
     return fitted
 
 
-def _best_shift(reference: pl.DataFrame, own: pl.DataFrame) -> tuple[Ints, Ints] | None:
+def _best_shift(reference: pl.DataFrame, rows: pl.DataFrame) -> tuple[Ints, Ints] | None:
     """The rank's ends that pair up, and their gaps."""
-    their_ends, their_sizes, ends, sizes = map(ints, (reference["aligned"], reference["size"], own["end"], own["size"]))
+    their_ends, their_sizes, ends, sizes = map(
+        ints, (reference["aligned"], reference["size"], rows["end"], rows["size"])
+    )
     best, best_score = None, np.inf
     for shift in sorted(range(-min(WIDEST_SHIFT, len(ends)), min(WIDEST_SHIFT, len(their_ends))), key=abs):
         theirs, mine = max(shift, 0), max(-shift, 0)

@@ -21,7 +21,7 @@ def host_spans(events: RankEvents, shift: int, drift: float = 0.0) -> pl.DataFra
         name=trace.labels(nest.spans["name_id"]),
         thread="tid",
         depth=pl.Series(depth),
-        start=corrected(pl.col("start"), shift, drift),
-        end=corrected(pl.col("end"), shift, drift),
+        start=corrected(nest.spans["start"], shift, drift),
+        end=corrected(nest.spans["end"], shift, drift),
         ordinal="ordinal",
     ).cast(HOST_SCHEMA)

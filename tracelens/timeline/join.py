@@ -9,7 +9,7 @@ import polars as pl
 
 from tracelens.model.errors import TracelensError
 from tracelens.model.notes import Note
-from tracelens.model.run import TABLES, TIME_COLUMNS, RankTimeline, Run
+from tracelens.model.run import TABLES, TIME_COLUMNS, RankTimeline, Run, with_ranks
 from tracelens.model.terms import Flavour
 from tracelens.model.units import count
 from tracelens.timeline import matching
@@ -42,7 +42,7 @@ def join_ranks(
     shifts = {rank: origin + skew.at(origin + skew.at(firsts[rank])) for rank, skew in skews.items()}
     ordered = [_on_common_axis(timeline, shifts[timeline.rank], skews[timeline.rank].drift) for timeline in ordered]
     rows = rows.with_columns(
-        pl.concat(timeline.collectives.select("start", "end") for timeline in ordered).get_columns()
+        pl.concat((timeline.collectives[column] for timeline in ordered), rechunk=True) for column in ("start", "end")
     )
     if in_step := _unmarked_but_in_step(ordered):
         rows = matching.match_by_order(rows.with_columns(marked=pl.col("marked") | pl.col("rank").is_in(in_step)))
@@ -51,11 +51,11 @@ def join_ranks(
         rows = rows.with_columns(pl.col("group_size").fill_null(pl.when(everyone).then(world_size)))
     rows = matching.split_transfer(matching.match_by_time(rows), ordered[0].info.on_cpu)
 
-    matched, ranks, row = rows.select(MATCHED_COLUMNS), {}, 0
+    matched, ranks, row = rows[MATCHED_COLUMNS].rechunk(), {}, 0
     for timeline in ordered:
-        own = matched.slice(row, len(timeline.collectives))
-        ranks[timeline.rank] = replace(timeline, collectives=timeline.collectives.with_columns(own.get_columns()))
-        row += len(own)
+        columns = matched.slice(row, timeline.collectives.height).get_columns()
+        ranks[timeline.rank] = replace(timeline, collectives=_replaced(timeline.collectives, columns))
+        row += timeline.collectives.height
     flavours = Counter(timeline.info.flavour for timeline in ordered)
     flavour = max(flavours, key=lambda flavour: (flavour not in (Flavour.OTHER, Flavour.UNKNOWN), flavours[flavour]))
     return Run(label, ranks, describe_clocks(rows, skews), world_size, flavour, tuple(notes))
@@ -63,18 +63,13 @@ def join_ranks(
 
 def _unmarked_but_in_step(timelines: list[RankTimeline]) -> list[int]:
     """Steps that the optimizer cuts are numbered from wherever a recording began. Aligned clocks can confirm them."""
-
-    def windows(timeline: RankTimeline) -> pl.DataFrame:
-        return timeline.steps.select("step", "host_start", "host_end")
-
+    unmarked = [timeline for timeline in timelines if timeline.info.step_source == "optimizer"]
+    if not unmarked:
+        return []
+    ranks, tables = [timeline.rank for timeline in unmarked], [timeline.steps for timeline in unmarked]
+    paired = with_ranks(pl.concat(tables, rechunk=True), ranks, tables).join(timelines[0].steps, on="step")
     middle = (pl.col("host_start") + pl.col("host_end")) // 2
-    agree = middle.is_between("host_start_right", "host_end_right").all()
-    return [
-        timeline.rank
-        for timeline in timelines
-        if timeline.info.step_source == "optimizer"
-        and windows(timeline).join(windows(timelines[0]), on="step").select(agree).item()
-    ]
+    return sorted(set(ranks) - set(paired.filter(~middle.is_between("host_start_right", "host_end_right"))["rank"]))
 
 
 def _first_time(timeline: RankTimeline) -> int:
@@ -85,9 +80,16 @@ def _on_common_axis(timeline: RankTimeline, shift: int, drift: float) -> RankTim
     tables = {}
     for name in TABLES:
         table: pl.DataFrame = getattr(timeline, name)
-        times = [column for column in TIME_COLUMNS if column in table.columns]
-        tables[name] = table.with_columns(corrected(pl.col(column), shift, drift) for column in times)
-    lost = pl.DataFrame(timeline.info.lost, schema=dict.fromkeys(("start", "end"), pl.Int64), orient="row")
-    lost = lost.select(corrected(pl.col(column), shift, drift) for column in lost.columns)
-    info = msgspec.structs.replace(timeline.info, shift=shift, drift=drift, lost=tuple(lost.rows()))
+        times = set(TIME_COLUMNS).intersection(table.columns if table.height else ())
+        tables[name] = _replaced(table, [corrected(table[column], shift, drift) for column in times])
+    lost = tuple(tuple(corrected(pl.Series(stretch), shift, drift)) for stretch in timeline.info.lost)
+    info = msgspec.structs.replace(timeline.info, shift=shift, drift=drift, lost=lost)
     return RankTimeline(info, **tables)
+
+
+def _replaced(table: pl.DataFrame, columns: Sequence[pl.Series]) -> pl.DataFrame:
+    """As `with_columns`, which would plan a query for each table of each rank."""
+    table = table.clone()
+    for column in columns:
+        table.replace_column(table.get_column_index(column.name), column)
+    return table

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from tracelens.model.intervals import ints
-from tracelens.model.run import UNKNOWN_GROUP, Group, RankTimeline
+from tracelens.model.run import UNKNOWN_GROUP, Group, RankTimeline, with_ranks
 from tracelens.model.terms import POINT_TO_POINT, Kind
 
 OVERLAP_SLACK = 200_000  # ns by which the ranks of one collective may seem not to run at once
@@ -15,12 +15,10 @@ OVERLAP_SLACK = 200_000  # ns by which the ranks of one collective may seem not 
 def stack(timelines: list[RankTimeline], groups: Mapping[str, Group]) -> pl.DataFrame:
     """All ranks' collectives. Those in one `lane` happen in the same order on each of its `expected` ranks."""
     columns = ("kind", "group", "group_size", "payload", "seq", "comms_id", "peer", "uneven", "step", "start", "end")
-    rows = pl.concat(
-        timeline.collectives.select(columns).with_columns(
-            rank=pl.lit(timeline.rank, pl.Int64), marked=timeline.info.step_source == "markers"
-        )
-        for timeline in timelines
-    )
+    tables = [timeline.collectives for timeline in timelines]
+    marked = [timeline.rank for timeline in timelines if timeline.info.step_source == "markers"]
+    rows = with_ranks(pl.concat(tables)[columns].rechunk(), [timeline.rank for timeline in timelines], tables)
+    rows = rows.with_columns(marked=pl.col("rank").is_in(marked))
     loaded = {timeline.rank for timeline in timelines}
     present = {key: len(loaded.intersection(group.ranks)) for key, group in groups.items() if group.ranks}
     kind, rank, peer = pl.col("kind"), pl.col("rank"), pl.col("peer")
@@ -74,12 +72,12 @@ def match_by_time(rows: pl.DataFrame) -> pl.DataFrame:
     open_rows = rows.filter(~settled).sort("lane", "end")
     match = ints(rows["match"]).copy()
     lane, size, first, first_end, ranks = None, -1, 0, 0, set[int]()
-    for row, own_lane, own_size, rank, start, end in open_rows.select(
+    for row, row_lane, row_size, rank, start, end in open_rows.select(
         "row", "lane", "size", "rank", "start", "end"
     ).rows():
-        other_size = own_size != size and min(own_size, size) >= 0
-        if own_lane != lane or other_size or rank in ranks or start > first_end + OVERLAP_SLACK:
-            lane, size, first, first_end, ranks = own_lane, own_size, row, end, set()
+        other_size = row_size != size and min(row_size, size) >= 0
+        if row_lane != lane or other_size or rank in ranks or start > first_end + OVERLAP_SLACK:
+            lane, size, first, first_end, ranks = row_lane, row_size, row, end, set()
         ranks.add(rank)
         match[row] = first
     return rows.with_columns(match=pl.Series(match, dtype=pl.Int64))
