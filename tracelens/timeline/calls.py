@@ -14,7 +14,7 @@ from tracelens.model.run import COLLECTIVE_SCHEMA, Group
 from tracelens.model.terms import POINT_TO_POINT, ROOT_MODULE, Kind
 from tracelens.timeline import names, tensors
 from tracelens.timeline.groups import Groups
-from tracelens.timeline.spans import NONE, Nest, Trace
+from tracelens.timeline.spans import NONE, Nest, Trace, rows_at
 from tracelens.timeline.tensors import Args, Shape
 
 _COUNTERS = r'"(Seq|Comms Id)":\s*"?-?\d+"?'
@@ -76,11 +76,11 @@ def describe_calls(trace: Trace, groups: Groups, anchors: pl.DataFrame, carriers
         return None if name is None else Layer(trace.names[name], tensors.parse(args))
 
     # Steps repeat their calls, so each different one is worked out once.
-    repeatable = pl.col("args").str.replace_all(_COUNTERS, '"counter":0')
-    columns = (column for own in events for column in own.select("name_id", repeatable))
+    columns = (column for spans in events for column in spans.get_columns())
     keys = pl.DataFrame({str(place): column for place, column in enumerate(columns)})
     keys = keys.with_columns(
-        pool=carriers["pool"] if "pool" in carriers else pl.Series([None] * len(keys), dtype=pl.Int64)
+        pl.col(pl.String).str.replace_all(_COUNTERS, '"counter":0'),
+        pool=carriers["pool"] if "pool" in carriers else pl.Series([None] * len(keys), dtype=pl.Int64),
     )
     _, firsts, rows = np.unique(keys.hash_rows().to_numpy(), return_index=True, return_inverse=True)
     stacks = [(pool, list(map(layer, key[::2], key[1::2]))) for *key, pool in keys[firsts].rows()]
@@ -96,23 +96,21 @@ def describe_calls(trace: Trace, groups: Groups, anchors: pl.DataFrame, carriers
     schema: dict[str, Any] = {field.name: types[field.name] for field in fields(_Call)}
     table = pl.DataFrame({name: [getattr(call, name) for call in calls] for name in schema}, schema=schema)
     metadata = events[2]["args"].fill_null("") + events[-1]["args"].fill_null("")
-    return table.select(pl.all().gather(pl.Series(rows, dtype=pl.Int64))).with_columns(
+    return table[rows_at(rows)].with_columns(
         seq=metadata.str.extract(r'"Seq":\s*"?(\d{1,15})\b').cast(pl.Int64),
         comms_id=metadata.str.extract(r'"Comms Id":\s*"?(\d+)'),
     )
 
 
 def _around(nest: Nest, anchors: pl.DataFrame) -> pl.DataFrame:
-    rows = nest.around(anchors)
-    return pl.DataFrame([nest.column("name_id", rows), nest.column("args", rows)])
+    return nest.spans["name_id", "args"][rows_at(nest.around(anchors))]
 
 
 def _copy_ins(trace: Trace, anchors: pl.DataFrame) -> pl.DataFrame:
     """The copy-in op since the previous collective, whose inputs are a bucket's members."""
     packs = trace.host(r"^(fsdp::(all_gather_copy_in|chunk_cat)|bucketing::)")
     last = np.searchsorted(ints(packs["start"]), ints(anchors["start"]), "right") - 1
-    fresh = pl.Series(np.where(np.diff(last, prepend=NONE) > 0, last, NONE)).replace(NONE, None)
-    return packs.select(pl.col("name_id", "args").gather(fresh))
+    return packs["name_id", "args"][rows_at(np.where(np.diff(last, prepend=NONE) > 0, last, NONE))]
 
 
 def _kind(metadata: Args, layers: list[Layer]) -> Kind:

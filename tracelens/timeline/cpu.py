@@ -15,7 +15,7 @@ from tracelens.timeline.calls import describe_calls, kind_of
 from tracelens.timeline.gpu import NO_THREAD
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.purposes import with_context
-from tracelens.timeline.spans import NONE, Nest, Trace
+from tracelens.timeline.spans import NONE, Nest, Trace, or_null
 from tracelens.timeline.workers import CALLING_THREAD, worker_pools
 
 ISSUE = f"{names.FUNCTIONAL_CALL}|{names.C10D_CALL}"
@@ -42,7 +42,7 @@ def build(trace: Trace, groups: Groups, thread: int, apart: Sequence[Nest]) -> t
     pieces = _outside(pieces, Intervals.of(blocks))
     owner = _owners(trace, pieces, table, waits, thread)
     rows = (
-        pieces.with_columns(collective=pl.Series(owner).replace(NONE, None)),
+        pieces.with_columns(collective=or_null(owner)),
         blocks.with_columns(name=_label("blocked on a collective"), reason=_label("idle until a collective ended")),
         table.select("start", "end", "stream", "collective", "ordinal").with_columns(
             name=trace.labels(table["name_id"]),

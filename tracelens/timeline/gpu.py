@@ -16,7 +16,7 @@ from tracelens.timeline.batches import records_without_kernels, with_batches
 from tracelens.timeline.calls import describe_calls
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.purposes import with_context
-from tracelens.timeline.spans import NONE, Trace
+from tracelens.timeline.spans import NONE, Trace, or_null, rows_at
 
 NO_THREAD = -(2**62)
 
@@ -48,7 +48,7 @@ def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
     return _classify(trace, work, anchors, callers, comm_patterns).with_columns(
         name=trace.labels(work["name_id"]),
         op=trace.labels(ops),
-        op_call=pl.Series(callers).replace(NONE, None),
+        op_call=or_null(callers),
         shape=shape,
     )
 
@@ -98,11 +98,11 @@ def _classify(
         (~kernel, Role.COMPUTE, "a memset"),
         (kernel, Role.COMPUTE, "a kernel that no communication rule claims"),
     )
-    rule = np.argmax([applies for applies, _, _ in rules], axis=0)
+    rule = rows_at(np.argmax([applies for applies, _, _ in rules], axis=0))
     call = np.where(backend != NONE, backend, np.where(symmetric != NONE, symmetric + len(trace.events), NONE))
     return work.with_columns(
-        role=pl.Series([role for _, role, _ in rules], dtype=ROLE).gather(rule),
-        reason=pl.Series([reason for _, _, reason in rules], dtype=pl.Categorical).gather(rule),
+        role=pl.Series([role for _, role, _ in rules], dtype=ROLE)[rule],
+        reason=pl.Series([reason for _, _, reason in rules], dtype=pl.Categorical)[rule],
         packs=pl.Series(packs),
         call=pl.Series(call),
     )
@@ -170,7 +170,7 @@ def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.Da
         # A call's kernels and copies are one collective. Outside any call, as in a CUDA graph, each kernel is one.
         .with_columns(call=pl.when(pl.col("call") != NONE).then("call").otherwise(-2 - pl.col("row").cast(pl.Int64)))
     )
-    found = (
+    launched = (
         comm.group_by("call")
         .agg(
             pl.col("launch", "launch_end", "thread", "queued", "moment", "replayed", "stream", "start").first(),
@@ -182,16 +182,16 @@ def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.Da
         .cast({"collective": pl.Int64})
     )
     carried = np.full(len(work), NONE)
-    owners = comm.select("row", "call").join(found.select("call", "collective"), on="call")
+    owners = comm.select("row", "call").join(launched.select("call", "collective"), on="call")
     carried[ints(owners["row"])] = ints(owners["collective"])
-    anchors = launch_anchors(found)
+    anchors = launch_anchors(launched)
     issuing = trace.nest(f"{names.FSDP2_ISSUE}|{names.FUNCTIONAL_CALL}|{names.C10D_CALL}")
     outermost = issuing.outermost_around(anchors)
-    calls = describe_calls(trace, groups, anchors, found).with_columns(
+    calls = describe_calls(trace, groups, anchors, launched).with_columns(
         call=issuing.column("end", outermost) - issuing.column("start", outermost)
     )
     timing = ("collective", "stream", "start", "end", "queued", "moment", "replayed", "thread")
-    table = found.select(*timing, issued="launch").hstack(calls).with_columns(peers=pl.lit(None, pl.List(pl.Int64)))
+    table = launched.select(*timing, issued="launch").hstack(calls).with_columns(peers=pl.lit(None, pl.List(pl.Int64)))
     unlaunched = records_without_kernels(trace, groups, anchors) if table["payload"].fill_null(0).min() == 0 else None
     if unlaunched is not None:
         table = with_batches(trace, table, anchors, unlaunched)

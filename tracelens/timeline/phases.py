@@ -11,6 +11,7 @@ from tracelens.model.intervals import Ints, ints
 from tracelens.model.run import PHASE_SCHEMA
 from tracelens.model.terms import Phase
 from tracelens.timeline.passes import Pass
+from tracelens.timeline.spans import NONE, rows_at
 from tracelens.timeline.steps import DeviceClock
 
 
@@ -60,4 +61,4 @@ def with_phase(rows: pl.DataFrame, phases: pl.DataFrame) -> pl.DataFrame:
     moments = ints(rows["moment"].fill_null(np.iinfo(np.int64).min))
     index = np.searchsorted(ints(phases["host_start"]), moments, "right") - 1
     inside = (index >= 0) & (moments < np.append(ints(phases["host_end"]), 0)[index])
-    return rows.with_columns(phases.select(labels)[pl.Series(np.where(inside, index, -1)).replace(-1, None)])
+    return rows.with_columns(phases[labels][rows_at(np.where(inside, index, NONE))].get_columns())

@@ -20,6 +20,7 @@ SEEN_ISSUED = pl.col("issued").is_not_null() & ~pl.col("replayed")
 GATHER, SCATTER, ALL_REDUCE = (kind == KIND for kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER, Kind.ALL_REDUCE))
 REDUCES, LABELLED = KIND.is_in(REDUCTIONS), pl.col("label").is_not_null()
 FORWARD, BACKWARD = PHASE == Phase.FORWARD, PHASE == Phase.BACKWARD
+_AS_WRITTEN = pl.QueryOptFlags.none()  # on a few rows, optimizing these rules takes longer than running them
 Rule = tuple[pl.Expr, Purpose, Evidence | None]
 
 
@@ -60,9 +61,10 @@ def with_purposes(
             embeds=bool(trace.matches(names.EMBEDDING_TABLES).any()),
         )
     )
-    rules = _rules()
-    number = pl.coalesce(pl.when(applies).then(place) for place, (applies, _, _) in enumerate(rules))
-    chosen = facts.select("sharding", rule=number).collect()
+    rules, chosen = (
+        _rules(),
+        facts.select("sharding", rule=_first_rule()).collect(engine="in-memory", optimizations=_AS_WRITTEN),
+    )
     purposes = pl.Series([purpose for _, purpose, _ in rules], dtype=PURPOSE)
     evidence = pl.Series([reason for _, _, reason in rules], dtype=EVIDENCE)
     return table.with_columns(
@@ -97,6 +99,11 @@ def _with_group_facts(table: pl.LazyFrame) -> pl.LazyFrame:
     confirmed &= ~pl.col("for_activations") & ~LABELLED.any()
     surer = pl.when(pl.col("sharding") != order).then("sharding")
     return table.with_columns(sharding=pl.coalesce(surer, pl.when(confirmed).then(order)))
+
+
+@cache
+def _first_rule() -> pl.Expr:
+    return pl.coalesce(pl.when(applies).then(place) for place, (applies, _, _) in enumerate(_rules()))
 
 
 @cache

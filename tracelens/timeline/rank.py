@@ -28,7 +28,7 @@ from tracelens.timeline.ownership import with_true_nesting
 from tracelens.timeline.phases import with_phase
 from tracelens.timeline.recorded import graph_templates, read_graphs, with_parameter_names
 from tracelens.timeline.shapes import without_wrong_shapes
-from tracelens.timeline.spans import NONE, Trace
+from tracelens.timeline.spans import NONE, Trace, or_null
 from tracelens.timeline.steps import DeviceClock, find_steps
 from tracelens.timeline.structure import find_structure
 
@@ -71,7 +71,7 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
     if not on_cpu:
         collectives = with_waits(trace, work, collectives, main_stream, flavour)
         owners = np.where(carried != NONE, carried, gpu.packed_for(trace, work, collectives))
-        work = work.with_columns(collective=pl.Series(owners).replace(NONE, None))
+        work = work.with_columns(collective=or_null(owners))
     parameters = graph_parameters(trace, steps) if flavour is Flavour.SIMPLE_FSDP else []
     collectives = with_parameter_names(collectives).with_columns(members_inferred=False)
     if parameters:
@@ -160,9 +160,7 @@ def _with_region(collectives: pl.DataFrame, activity: pl.DataFrame, joint: bool)
         in_graph = pl.col("phase").is_in([Phase.FORWARD, Phase.BACKWARD])
         return collectives.with_columns(region=pl.when(in_graph).then(pl.struct("step", "micro_batch").rank("dense")))
     regions = Intervals.of(activity.filter(pl.col("activity") == Activity.COMPILED_REGION))
-    return collectives.with_columns(
-        region=pl.Series(regions.holding(collectives["issued"].fill_null(0))).replace(NONE, None)
-    )
+    return collectives.with_columns(region=or_null(regions.holding(collectives["issued"].fill_null(0))))
 
 
 def _with_packing(collectives: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
@@ -182,5 +180,8 @@ def _memory(trace: Trace, events: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
 
 
 def _conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    absent = [pl.lit(None, dtype).alias(name) for name, dtype in schema.items() if name not in table.columns]
-    return table.with_columns(absent).select(schema.names()).cast(schema)
+    columns = (
+        table[name].cast(dtype) if name in table.columns else pl.Series(name, dtype=dtype).clear(table.height)
+        for name, dtype in schema.items()
+    )
+    return pl.DataFrame(list(columns))

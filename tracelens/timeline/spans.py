@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import polars as pl
@@ -14,11 +14,22 @@ from tracelens.model.intervals import Ints, ints, take
 NONE = -1
 
 
+def or_null(rows: Ints) -> pl.Series:
+    """Null for NONE."""
+    return pl.Series(rows).set(pl.Series(rows == NONE), None)
+
+
+def rows_at(rows: Ints) -> pl.Series:
+    """An index for a table or a column, null for NONE. Indexing plans no query, so it is much quicker than `gather`."""
+    return or_null(rows).cast(pl.UInt32) if rows.min(initial=0) == NONE else pl.Series(rows.astype(np.uint32))
+
+
 class Nest:
     """Spans that nest on their threads. Look-ups give row numbers of `spans`, or NONE."""
 
     def __init__(self, spans: pl.DataFrame) -> None:
-        self.spans = spans.sort("tid", "start", "end", descending=[False, False, True], maintain_order=True)
+        order = np.lexsort((-ints(spans["end"]), ints(spans["start"]), ints(spans["tid"])))
+        self.spans = spans[rows_at(order)]
         self.tids, self.starts, self.ends = (ints(self.spans[column]) for column in ("tid", "start", "end"))
 
     def __len__(self) -> int:
@@ -37,9 +48,9 @@ class Nest:
             roots = higher
         return roots
 
-    @property
+    @cached_property
     def outer(self) -> pl.DataFrame:
-        return self.spans.filter(self.parents == NONE)
+        return self.spans[rows_at(np.flatnonzero(self.parents == NONE))]
 
     def _climb(self, rows: Ints, until: Ints, parents: Ints) -> Ints:
         """Move each of `rows` outwards, in place, to a span that lasts until its time."""
@@ -52,7 +63,7 @@ class Nest:
     def innermost(self, tids: Ints, times: Ints, until: Ints | None = None) -> Ints:
         """The innermost span on each thread that holds the time, and lasts to `until` if that is given."""
         rows = np.full(len(times), NONE)
-        for tid in np.intersect1d(self._threads, tids):
+        for tid in self._threads:
             asked = np.flatnonzero(tids == tid)
             low, high = np.searchsorted(self.tids, tid, "left"), np.searchsorted(self.tids, tid, "right")
             begun = np.searchsorted(self.starts[low:high], times[asked], "right")
@@ -67,11 +78,11 @@ class Nest:
 
     def column(self, name: str, rows: Ints) -> pl.Series:
         """Values of the spans at `rows`; null for NONE."""
-        return self.spans[name].gather(pl.Series(rows).replace(NONE, None))
+        return self.spans[name][rows_at(rows)]
 
     @cached_property
     def _threads(self) -> Ints:
-        return np.unique(self.tids)
+        return self.tids[np.flatnonzero(np.diff(self.tids, prepend=~self.tids[:1]))]
 
 
 class Trace:
@@ -79,33 +90,42 @@ class Trace:
 
     def __init__(self, events: RankEvents) -> None:
         self.header, self.names, self.events = events.header, events.names, events.events
-        self._name_ids = ints(self.events["name_id"])
+        self._name_ids = self.events["name_id"].to_numpy()
         self._categories = self.events["category"].to_numpy()
-        self._on_host = np.isin(self._categories, (Category.OP, Category.ANNOTATION))
+        self._on_host = self._is_of(Category.OP, Category.ANNOTATION)
         self._matches: dict[str, NDArray[np.bool_]] = {}
         self._nests: dict[str, Nest] = {}
 
     def matches(self, pattern: str) -> NDArray[np.bool_]:
         """For each name id, whether the name holds `pattern`."""
         if pattern not in self._matches:
-            found = map(re.compile(pattern).search, self.names)
-            self._matches[pattern] = np.fromiter(map(bool, found), np.bool_, len(self.names))
+            hits = map(re.compile(pattern).search, self.names)
+            self._matches[pattern] = np.fromiter(map(bool, hits), np.bool_, len(self.names))
         return self._matches[pattern]
 
     def is_named(self, events: pl.DataFrame, pattern: str) -> NDArray[np.bool_]:
         return self.matches(pattern)[ints(events["name_id"])]
 
     def of(self, *categories: Category, columns: Sequence[str] = ()) -> pl.DataFrame:
-        return self.events.select(columns or pl.all()).filter(np.isin(self._categories, categories))
+        return (self.events[columns] if columns else self.events).filter(pl.Series(self._is_of(*categories)))
+
+    def _is_of(self, *categories: Category) -> NDArray[np.bool_]:
+        return reduce(np.logical_or, (self._categories == category.value for category in categories))
+
+    def _named(self, pattern: str, among: NDArray[np.bool_]) -> pl.DataFrame:
+        names = self.matches(pattern)
+        if not names.any():
+            return self.events.slice(0, 0)
+        rows = np.flatnonzero(among & names.take(self._name_ids))
+        return self.events[rows_at(rows[np.argsort(ints(self.events["start"])[rows], kind="stable")])]
 
     def host(self, pattern: str) -> pl.DataFrame:
         """Ops and annotations by name, in time order."""
-        return self.events.filter(self._on_host & self.matches(pattern)[self._name_ids]).sort("start")
+        return self._named(pattern, self._on_host)
 
     def api(self, pattern: str) -> pl.DataFrame:
         """Runtime and driver calls by name, in time order."""
-        chosen = (self._categories == Category.API) & self.matches(pattern)[self._name_ids]
-        return self.events.filter(chosen).sort("start")
+        return self._named(pattern, self._is_of(Category.API))
 
     def nest(self, pattern: str) -> Nest:
         if pattern not in self._nests:
@@ -114,15 +134,14 @@ class Trace:
 
     @cached_property
     def ops(self) -> Nest:
-        columns = self.events.select("tid", "start", "end", "name_id", "shape")
-        return Nest(columns.filter(self._categories == Category.OP))
+        return Nest(self.of(Category.OP, columns=("tid", "start", "end", "name_id", "shape")))
 
     @cached_property
     def _labels(self) -> pl.Series:
         return pl.Series(self.names, dtype=pl.String).cast(pl.Categorical)
 
     def labels(self, name_ids: pl.Series) -> pl.Series:
-        return self._labels.gather(name_ids)
+        return self._labels[name_ids]
 
     def calling_ops(self, spans: pl.DataFrame) -> pl.Series:
         """The op that a user would recognise around each span: the outermost ATen op, else the innermost of any."""
@@ -130,7 +149,7 @@ class Trace:
         above = ops.around(spans)
         chosen, is_aten = above.copy(), self.matches(r"^aten::")
         while len(inside := np.flatnonzero(above != NONE)):
-            aten = inside[is_aten[ints(ops.spans["name_id"].gather(above[inside]))]]
+            aten = inside[is_aten[ops.spans["name_id"].to_numpy()[above[inside]]]]
             chosen[aten] = above[aten]
             above[inside] = ops.parents[above[inside]]
         return self.labels(ops.column("name_id", chosen))
