@@ -38,8 +38,8 @@ class Trace:
         strides = np.full(len(self.values), int(self.values[self.keys != b"ts"].max()) + 1)
         strides[self.keys == b"ts"] = period_us
         for counter in (b"ProfilerStep#", b"Seq"):  # these go on counting, alike on all ranks
-            if (own := self.keys == counter).any():
-                strides[own] = np.ptp(self.values[own]) + 1
+            if (counting := self.keys == counter).any():
+                strides[counting] = np.ptp(self.values[counting]) + 1
         with path.open("wb") as file:
             file.write(self.head)
             for copy in range(copies):

@@ -1,9 +1,9 @@
-"""Time tracelens beside HolisticTraceAnalysis (HTA), as whole processes, and print a Markdown table.
+"""Time tracelens as whole processes, beside HolisticTraceAnalysis (HTA), and print a Markdown table.
 
-    python -m benchmarks.speed FOLDER
+    python -m benchmarks.speed INPUTS [--real FOLDER] [--rows ROW...] [--pairs N]
 
-FOLDER holds a real GPU run of four ranks, which is repeated in time to make the large inputs. Without it, a synthetic
-run is repeated. About 3 GB is written to the temporary folder, and removed.
+Inputs that the folder INPUTS lacks are written there and kept, about 8 GB in all. The large ranks are the four GPU
+traces in FOLDER, repeated in time. The other inputs are synthetic.
 """
 
 import argparse
@@ -11,14 +11,12 @@ import compileall
 import os
 import platform
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import threading
-import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,121 +24,114 @@ import psutil
 
 import tracelens
 from benchmarks.inputs import Trace, repeat
+from benchmarks.timing import MB, Cost, alternating, measure
 from fixtures.synthetic import Job, generate
 from tracelens.interpreters import cores
 
-MB = 1e6
-SAMPLE_SECONDS = 0.1
 TRACELENS = (sys.executable, "-m", "tracelens")
 HTA = (sys.executable, Path(__file__).with_name("hta_peer.py"))
+FIRST_SCREEN = (sys.executable, "-m", "benchmarks.first_screen")
+SYNTHETIC = {
+    **{f"small-{ranks}": Job(ranks=ranks, layers=2, steps=2) for ranks in (4, 256, 4096)},
+    "medium-1024": Job(ranks=1024, steps=6),
+    "micro-batches": Job(layers=12, micro_batches=32, steps=2),
+}
+REPEATED = {"four-large": (4, 76), "one-huge": (1, 1000)}  # ranks, and MB of each
 
 
 @dataclass(frozen=True)
-class Cost:
-    seconds: float
-    memory: float  # bytes: the peak of the resident sizes of the process and its workers, added up
+class Bench:
+    inputs: Path
+    real: Path | None
+    pairs: int
 
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.memory / MB:,.0f} MB"
+    def folder(self, name: str) -> Path:
+        if not (folder := self.inputs / name).exists():
+            unfinished = self.inputs / f"{name}.part"
+            shutil.rmtree(unfinished, ignore_errors=True)
+            if name in SYNTHETIC:
+                generate(SYNTHETIC[name], unfinished, compressed=False)
+            elif self.real and (paths := sorted(self.real.glob("*.json*"))):
+                ranks, megabytes = REPEATED[name]
+                repeat([Trace(path) for path in paths[:ranks]], unfinished, megabytes)
+            else:
+                sys.exit(f"{folder} is not there yet: give --real, a folder with the GPU traces of four ranks")
+            unfinished.rename(folder)
+            os.sync()  # or writing it out would compete with the first runs
+        return folder
 
+    def cold(self, name: str, *options: str) -> Cost:
+        with tempfile.TemporaryDirectory() as cache:
+            return measure((*TRACELENS, "summary", self.folder(name), *options), _with_cache(cache))
 
-def measure(*command, runs: int = 1, cold: bool = False) -> Cost:
-    """The median time and the highest memory. Files are in the page cache; `cold` empties the cache of tracelens."""
-    print("running", *command[1:], file=sys.stderr)
-    os.sync()  # or writing the inputs out would compete with the first runs
-    costs = []
-    for _ in range(runs):
-        if cold:
-            shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
-        costs.append(_run(command))
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.memory for cost in costs))
-
-
-def _run(command) -> Cost:
-    samples, ended = [0], threading.Event()
-
-    def sample(process: psutil.Process) -> None:
-        while not ended.wait(SAMPLE_SECONDS):
-            with suppress(psutil.Error):
-                samples.append(sum(map(_resident, (process, *process.children(recursive=True)))))
-
-    with tempfile.TemporaryFile() as errors:
-        start = time.perf_counter()
-        child = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=errors)
-        threading.Thread(target=sample, args=(psutil.Process(child.pid),)).start()
-        try:
-            status = child.wait()
-        finally:
-            ended.set()
-        seconds = time.perf_counter() - start
-        if status:
-            errors.seek(0)
-            sys.exit(f"{command} failed:\n{errors.read().decode()[-2000:]}")
-    return Cost(seconds, max(samples))
+    def cached(self, name: str, *command: object) -> Callable[[], Cost]:
+        """An untimed run fills the cache, which is kept beside the inputs."""
+        folder, environment = self.folder(name), _with_cache(self.inputs / "cache")
+        measure((*TRACELENS, "summary", folder), environment)
+        return partial(measure, (*(command or (*TRACELENS, "summary")), folder), environment)
 
 
-def _resident(process: psutil.Process) -> int:
-    """Linux keeps each process's own peak, which a sample could miss."""
-    with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return process.memory_info().rss
+def _with_cache(folder: str | Path) -> dict[str, str]:
+    return {**os.environ, "XDG_CACHE_HOME": str(folder)}
 
 
-def row(work: str, ours: object, peer: object, result: str, target: str, holds: bool) -> str:
-    return f"| {work} | {ours} | {peer} | {result} | {target} | {'yes' if holds else '**no**'} |"
+def row(work: str, cost: Cost, beside: str, target: str, holds: bool) -> str:
+    return f"| {work} | {cost} | {beside} | {target} | {'yes' if holds else '**no**'} |"
 
 
-def four_ranks(traces: list[Trace], scratch: Path, runs: int) -> list[str]:
-    folder = repeat(traces, scratch / "four", 76)
-    cold = measure(*TRACELENS, "summary", folder, runs=runs, cold=True)
-    cached = measure(*TRACELENS, "summary", folder, runs=runs)
-    peer = measure(*HTA, folder)
-    shape = f"{len(traces)} ranks x {_megabytes(folder):.0f} MB"
-    return [
-        row(work, ours, peer, f"{ratio:.1f} x faster", f"{target} x", ratio >= target)
-        for work, ours, target in ((f"`summary`, {shape}, cold", cold, 10), ("the same, cached", cached, 25))
-        for ratio in [peer.seconds / ours.seconds]
-    ]
+def hta(bench: Bench) -> Iterator[str]:
+    runs = partial(bench.cold, "four-large"), bench.cached("four-large")
+    cold, cached, peer = alternating(bench.pairs, *runs, partial(measure, (*HTA, bench.folder("four-large"))))
+    for work, cost, target in (("`summary`, 4 ranks x 76 MB, cold", cold, 14), ("the same, cached", cached, 40)):
+        ratio = peer.seconds / cost.seconds
+        yield row(work, cost, f"{ratio:.1f} x as fast as HTA: {peer}", f"{target} x", ratio >= target)
 
 
-def one_large_rank(trace: Trace, scratch: Path, runs: int, with_hta: bool) -> list[str]:
-    small, large = repeat([trace], scratch / "small", 100), repeat([trace], scratch / "large", 1000)
-    base, ours = (measure(*TRACELENS, "summary", folder, runs=runs, cold=True) for folder in (small, large))
-    peer, growth = measure(*HTA, large) if with_hta else "not run", ours.seconds / base.seconds
-    work, result = f"one rank of {_megabytes(large):,.0f} MB, cold", f"{growth:.1f} x the time of the row above"
-    return [
-        f"| one rank of {_megabytes(small):.0f} MB, cold | {base} | | | | |",
-        row(work, ours, peer, result, "12 x, 800 MB", growth <= 12 and ours.memory < 800 * MB),
-    ]
+def small(bench: Bench) -> Iterator[str]:
+    few, many = alternating(bench.pairs, bench.cached("small-4"), bench.cached("small-256"))
+    ratio = many.seconds / few.seconds
+    yield row("`summary`, 256 small ranks, cached", many, f"{ratio:.1f} x the time of 4: {few}", "3 x", ratio <= 3)
 
 
-def many_ranks(scratch: Path) -> list[str]:
-    folders, costs = {ranks: scratch / f"ranks{ranks}" for ranks in (64, 256)}, {}
-    for ranks, folder in folders.items():
-        generate(Job(ranks=ranks, steps=6), folder, compressed=False)
-        costs[ranks] = measure(*TRACELENS, "summary", folder, cold=True)
-    tables = sum(file.stat().st_size for file in Path(os.environ["XDG_CACHE_HOME"]).rglob("*.ranks")) / 256
-    growth, size = costs[256].seconds / costs[64].seconds, _megabytes(folders[256])
-    return [
-        f"| 64 synthetic ranks x {size:.1f} MB, cold | {costs[64]} | | | | |",
-        row(
-            f"256 synthetic ranks x {size:.1f} MB, cold",
-            costs[256],
-            "",
-            f"{growth:.1f} x the time of the row above; {tables / 1e3:.0f} kB of tables a rank",
-            "4 x, 1,500 MB",
-            growth <= 4 and costs[256].memory < 1500 * MB,
-        ),
-    ]
+def thousand(bench: Bench) -> Iterator[str]:
+    commands = {"`summary`": (), "`recommend`": (*TRACELENS, "recommend"), "the app's first screen": FIRST_SCREEN}
+    costs = alternating(bench.pairs, *(bench.cached("medium-1024", *command) for command in commands.values()))
+    for name, cost in zip(commands, costs, strict=True):
+        holds = cost.seconds <= 10 and cost.memory < 1500 * MB
+        yield row(f"{name}, 1,024 ranks x 4 MB, cached", cost, "", "10 s, 1,500 MB", holds)
 
 
-def start_up() -> list[str]:
-    seconds = measure(*TRACELENS, "--help", runs=9).seconds
-    return [row("`--help`", f"{seconds:.2f} s", "", "", "0.25 s", seconds <= 0.25)]
+def dask(bench: Bench) -> Iterator[str]:
+    """Each is run once. The memory is the joining process's, as the workers are not its children."""
+    from distributed import LocalCluster
+
+    with LocalCluster(
+        n_workers=cores(), threads_per_worker=1, dashboard_address=None, env={"POLARS_MAX_THREADS": "1"}
+    ) as cluster:
+        # The first run only has the workers import tracelens.
+        _, few, many = (bench.cold(f"small-{n}", "--scheduler", cluster.scheduler_address) for n in (4, 256, 4096))
+    ratio = many.seconds / few.seconds
+    beside, holds = f"{ratio:.1f} x the time of 256: {few}", ratio <= 16 and many.memory < 4000 * MB
+    yield row("`summary`, 4,096 small ranks, cold, on a local Dask cluster", many, beside, "16 x, 4,000 MB", holds)
 
 
-def _megabytes(folder: Path) -> float:
-    return (folder / "rank0.json").stat().st_size / MB
+def huge(bench: Bench) -> Iterator[str]:
+    [cost] = alternating(bench.pairs, partial(bench.cold, "one-huge"))
+    yield row("`summary`, one rank of 1 GB, cold", cost, "", "450 MB", cost.memory <= 450 * MB)
+
+
+def search(bench: Bench) -> Iterator[str]:
+    [cost] = alternating(bench.pairs, bench.cached("micro-batches", *TRACELENS, "recommend"))
+    yield row("`recommend`, 32 micro-batches of 12 layers, cached", cost, "", "4 CPU s", cost.cpu_seconds <= 4)
+
+
+def start(bench: Bench) -> Iterator[str]:
+    libraries = (sys.executable, "-c", "import msgspec, numpy, polars, rich.console, typer")
+    cost, floor = alternating(3 * bench.pairs, partial(measure, (*TRACELENS, "--help")), partial(measure, libraries))
+    yield row("`--help`", cost, f"importing the libraries of `summary`: {floor}", "0.25 s", cost.seconds <= 0.25)
+
+
+ROWS = {measurement.__name__: measurement for measurement in (hta, small, thousand, dask, huge, search, start)}
 
 
 def _machine() -> str:
@@ -154,26 +145,17 @@ def _machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", nargs="?", type=Path, help="a real GPU run of four ranks")
-    parser.add_argument("--runs", type=int, default=3, help="times to run tracelens on each repeated input")
-    parser.add_argument("--hta-1gb", action="store_true", help="also run HTA on 1 GB, which takes minutes and GBs")
+    parser.add_argument("inputs", type=Path, help="the folder in which the inputs are kept")
+    parser.add_argument("--real", type=Path, metavar="FOLDER", help="a real GPU run of four ranks")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="what to measure; by default all")
+    parser.add_argument("--pairs", type=int, default=3, help="times to run each command, in turn with its peer")
     arguments = parser.parse_args()
     compileall.compile_dir(Path(tracelens.__file__).parent, quiet=1)  # as installing does, and did for HTA
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
-        seed = sorted(arguments.folder.glob("*.json*")) if arguments.folder else generate(Job(), scratch / "seed").paths
-        if not seed:
-            parser.error(f"{arguments.folder}: no traces")
-        traces = [Trace(path) for path in seed]
-        rows = [
-            *four_ranks(traces, scratch, arguments.runs),
-            *one_large_rank(traces[0], scratch, arguments.runs, arguments.hta_1gb),
-            *many_ranks(scratch),
-            *start_up(),
-        ]
-    print("| work | tracelens | HTA | result | target | met |", "|---|---|---|---|---|---|", *rows, sep="\n")
-    print(f"\nRepeated run: {arguments.folder.name if arguments.folder else 'synthetic'}. {_machine()}")
+    bench = Bench(arguments.inputs.resolve(), arguments.real, arguments.pairs)
+    print("| work | tracelens | beside | target | met |", "|---|---|---|---|---|", sep="\n")
+    for name in arguments.rows:
+        print(*ROWS[name](bench), sep="\n", flush=True)
+    print(f"\n{_machine()}")
 
 
 if __name__ == "__main__":

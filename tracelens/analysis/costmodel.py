@@ -78,7 +78,7 @@ def with_link_time(collectives: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
     moving = collectives.with_columns(moving=pl.col("start").max().over("match").clip("start", "end"))
     # gloo carries a reduce-scatter as an all-reduce, which sends twice the bytes of a gather.
     sent = pl.col("payload").fill_null(0) * (1 + pl.col("kind").is_in(REDUCTIONS)) + SMALLEST_FOR_BANDWIDTH
-    shares = [_shares(own.select("moving", "end", sent)) for own in moving.partition_by("rank")]
+    shares = [_shares(of_rank.select("moving", "end", sent)) for of_rank in moving.partition_by("rank")]
     share, whole = pl.col("share").mean().over("match"), (pl.col("end") - pl.col("moving")).mean().over("match")
     link_time = pl.when(share < 0.8 * whole).then(share).otherwise("transfer").cast(pl.Int64)
     return moving.with_columns(share=np.concatenate(shares)).with_columns(link_time=link_time).drop("moving", "share")

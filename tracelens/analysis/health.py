@@ -71,13 +71,13 @@ def _rank_notes(run: Run) -> Iterator[Note]:
     for rank, timeline in run.ranks.items():
         for note in timeline.info.notes:
             by_code[note.code].append((rank, note))
-    for found in by_code.values():
-        (rank, note), ranks = found[0], sorted({rank for rank, _ in found})
-        if len(ranks) == len(run.ranks) and len({note.message for _, note in found}) == 1:
+    for rank_notes in by_code.values():
+        (rank, note), ranks = rank_notes[0], sorted({rank for rank, _ in rank_notes})
+        if len(ranks) == len(run.ranks) and len({note.message for _, note in rank_notes}) == 1:
             yield note
         elif len(ranks) == 1:
             prefix = f"Rank {rank}: " if len(run.ranks) > 1 else ""
-            yield from (msgspec.structs.replace(own, message=prefix + own.message) for _, own in found)
+            yield from (msgspec.structs.replace(each, message=prefix + each.message) for _, each in rank_notes)
         else:
             also = f"Likewise {units.ranks(ranks[1:])}."
             yield msgspec.structs.replace(note, message=f"Rank {rank}: {note.message} {also}")

@@ -24,7 +24,7 @@ Doing = Literal[
 ]
 
 NOTABLE = 0.01  # of the step: less waiting than this is jitter
-OWN_SHARE = 0.5  # of the waiting that a rank causes, beyond what it suffers
+EXCESS_SHARE = 0.5  # of the waiting that a rank causes, beyond what it suffers
 AS_LATE = 0.6  # of the latest rank's lateness
 EXPLAINS = 0.4  # of the lag
 OUT_OF_TURN = 3  # times the usual lag of ranks that take turns, from which one of them is a one-off
@@ -100,7 +100,7 @@ def _late_ranks(rows: pl.DataFrame, step_time: float) -> pl.DataFrame:
     excess = pl.col("lateness") - WAIT
     late = (
         (excess >= NOTABLE * step_time)
-        & (excess >= OWN_SHARE * pl.col("lateness"))
+        & (excess >= EXCESS_SHARE * pl.col("lateness"))
         & (excess >= AS_LATE * excess.max().over("step"))
     )
     # If most ranks seem late, a few are early.

@@ -14,7 +14,7 @@ from tracelens.timeline import names
 
 NOTABLE = 0.01  # of the time from the first kernel to the last
 LONG_KERNEL = 20_000  # ns on average
-OWN_STREAM = 0.1  # a stream belongs to a library if known compute has at most this share of its time
+LIBRARY_STREAM = 0.1  # a stream belongs to a library if known compute has at most this share of its time
 SAMPLED_RANKS, MOST_NAMED = 4, 5
 
 _FUNCTION = re.compile(r"(?:\w+::)*\w+(?=[<(]|$)")
@@ -68,7 +68,7 @@ def _kernels(timeline: RankTimeline) -> pl.DataFrame:
         ),
     ).with_columns(
         apart=(pl.col("stream") != timeline.info.main_stream)
-        & (time.filter("computes").sum().over("stream") <= OWN_STREAM * time.sum().over("stream"))
+        & (time.filter("computes").sum().over("stream") <= LIBRARY_STREAM * time.sum().over("stream"))
     )
 
 

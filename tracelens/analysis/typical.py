@@ -110,13 +110,13 @@ def _typical(run: Run, step_times: pl.DataFrame, stages: Mapping[int, int], rank
     counted, cycle = _whole_cycles(signatures)
     kinds = []
     for signature, count in Counter(signatures[step] for step in counted).items():
-        own = [step for step in counted if signatures[step] == signature]
-        ordered = sorted(own, key=spans.__getitem__)
+        alike = [step for step in counted if signatures[step] == signature]
+        ordered = sorted(alike, key=spans.__getitem__)
         middle = ordered[(count - 1) // 2 : count // 2 + 1]
         if count == 2 and ordered[1] == counted[0] and spans[ordered[1]] > WARM_UP * spans[ordered[0]]:
             middle = ordered[:1]
         time = fmean(spans[step] for step in middle)
-        kinds.append(StepKind(tuple(own), tuple(middle), count / len(counted), calls[middle[0]], time))
+        kinds.append(StepKind(tuple(alike), tuple(middle), count / len(counted), calls[middle[0]], time))
     cycle_times = [fmean(spans[step] for step in counted[at : at + cycle]) for at in range(0, len(counted), cycle)]
     left_out = tuple(sorted(set(spans) - set(counted)))
     return Typical(tuple(kinds), cycle, tuple(cycle_times), tuple(ranks), left_out, all_suspect=sound.is_empty())
@@ -132,12 +132,16 @@ def _whole_cycles(signatures: Mapping[int, tuple[tuple[object, ...], bool]]) -> 
     steps = list(signatures)
     for cycle in range(1, max(len(steps), 2)):
         by_place: dict[int, object] = {}
-        repeats = all(by_place.setdefault(step % cycle, own) == own for step, own in signatures.items())
+        repeats = all(
+            by_place.setdefault(step % cycle, signature) == signature for step, signature in signatures.items()
+        )
         if repeats and len(by_place) == cycle:
             return steps[: len(steps) // cycle * cycle], cycle
     # Nothing repeats. A kind that most steps share is the typical one, unless the others finish its work.
     (collectives, updates), count = Counter(signatures.values()).most_common(1)[0]
-    accumulates = any((own and not collectives) or (stepped and not updates) for own, stepped in signatures.values())
+    accumulates = any(
+        (sequence and not collectives) or (stepped and not updates) for sequence, stepped in signatures.values()
+    )
     if count > len(steps) / 2 and not accumulates:
-        return [step for step, own in signatures.items() if own == (collectives, updates)], 1
+        return [step for step, signature in signatures.items() if signature == (collectives, updates)], 1
     return steps, len(steps)

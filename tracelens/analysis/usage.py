@@ -17,7 +17,7 @@ KEYS = ("module", "op", "kernel", "category", "phase", "recomputed", "precision"
 _LENGTH = pl.col("end") - pl.col("start")
 
 
-def usage_table(run: Run, typical: Typical, given_peak: float | None) -> pl.DataFrame:
+def usage_table(run: Run, typical: Typical, stated_peak: float | None) -> pl.DataFrame:
     """KEYS; the sums time, kernels, ops, flops and counted (time); peak; and rank, start and end of the longest."""
     work = typical.of_ranks(run.work).filter(
         pl.col("step").is_in(list(typical.weights)), pl.col("role").is_in([Role.COMPUTE, Role.PACK, Role.COPY])
@@ -45,7 +45,7 @@ def usage_table(run: Run, typical: Typical, given_peak: float | None) -> pl.Data
         precision=_precision(),
     )
     device = run.first.info.device
-    peaks = _mapped(rows["precision"], lambda precision: given_peak or peak_tflops(device, precision), pl.Float64)
+    peaks = _mapped(rows["precision"], lambda precision: stated_peak or peak_tflops(device, precision), pl.Float64)
     return rows.with_columns(peak=peaks).select(*KEYS, *sums, "peak", "rank", "start", "end")
 
 

@@ -128,7 +128,7 @@ class Columns:
         self.untimed = len(timed) - int(np.count_nonzero(timed))
         start += base
         end += base
-        args = pl.Series(list(self._args), dtype=pl.String).gather(columns["args"])
+        args = pl.Series(list(self._args), dtype=pl.String)[pl.Series(columns["args"])]
         frame = pl.DataFrame({**columns, "args": args}, schema=EVENT_SCHEMA)
         return frame.filter(timed) if self.untimed else frame
 

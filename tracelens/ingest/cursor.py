@@ -48,8 +48,8 @@ class Cursor:
 
     def skip(self, run: re.Pattern[bytes]) -> bytes:
         """Move past a run of characters, however long. Returns the next one, or nothing at the end."""
-        while self.fill(1) and (found := run.match(self.text)):
-            self.advance(found.end())
+        while self.fill(1) and (hit := run.match(self.text)):
+            self.advance(hit.end())
         return self.copy(1)
 
     def match(self, pattern: re.Pattern[bytes], at: int = 0) -> re.Match[bytes] | None:
@@ -62,10 +62,10 @@ class Cursor:
         size = _NEAR
         while True:
             more = self.fill(size)
-            found = pattern.search(self.text, 0, size)
+            hit = pattern.search(self.text, 0, size)
             # A match at the edge of the window might be another with more text in view.
-            if not more or size >= MAX_VALUE or (found and found.end() < size - KIB):
-                return found
+            if not more or size >= MAX_VALUE or (hit and hit.end() < size - KIB):
+                return hit
             size = min(size * 16, MAX_VALUE)
 
     def value_size(self) -> int | None:

@@ -28,23 +28,23 @@ _COULD_BE_A_TRACE = re.compile(_TRACE_SUFFIX + r"|\.(pftrace|perfetto.trace|pb|n
 
 
 @dataclass
-class Found:
+class Discovered:
     traces: list[Candidate] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # each names a file that should have been a trace, and the cause
     notes: list[Note] = field(default_factory=list)
     in_folder: bool = False  # a folder was given
 
 
-def discover(paths: Iterable[str | Path], tick: Callable[[int], None]) -> Found:
+def discover(paths: Iterable[str | Path], tick: Callable[[int], None]) -> Discovered:
     """Only the start of each file is read. `tick` is called often, and may raise to stop the search."""
-    search, given = _Search(tick), [os.fspath(path) for path in paths]
-    for text in given:
+    search, typed = _Search(tick), [os.fspath(path) for path in paths]
+    for text in typed:
         for path in _matches(text):
             if os.path.isdir(path):
                 search.folder(path, _MAX_DEPTH)
             else:
                 search.file(path)
-    return search.finish(given)
+    return search.finish(typed)
 
 
 def _matches(text: str) -> list[str]:
@@ -59,51 +59,51 @@ def _matches(text: str) -> list[str]:
 class _Search:
     def __init__(self, tick: Callable[[int], None]) -> None:
         self._tick = tick
-        self._found = Found()
+        self._discovered = Discovered()
         self._seen: set[str] = set()
         self._other_files: dict[Source, str] = {}  # with why each is not a trace
         self._unopened: list[str] = []
 
-    def finish(self, given: list[str]) -> Found:
-        found, others = self._found, self._other_files
-        if not found.traces and not found.failures:
-            if len(others) != 1 or found.in_folder:
-                raise TracelensError(f"{listed(given) or 'no path was given'}: no PyTorch profiler trace found")
-            found.failures += [f"{source.label}: {cause}" for source, cause in others.items()]
+    def finish(self, typed: list[str]) -> Discovered:
+        discovered, others = self._discovered, self._other_files
+        if not discovered.traces and not discovered.failures:
+            if len(others) != 1 or discovered.in_folder:
+                raise TracelensError(f"{listed(typed) or 'no path was given'}: no PyTorch profiler trace found")
+            discovered.failures += [f"{source.label}: {cause}" for source, cause in others.items()]
         if others:
             names = listed(os.path.basename(source.label) for source in others)
             message = f"Passed over what is not a trace: {names}."
-            found.notes.append(Note("other_files", message, level="info"))
+            discovered.notes.append(Note("other_files", message, level="info"))
         if self._unopened:
             message = f"Left out {listed(map(os.path.basename, self._unopened))}, which may hold more traces."
-            found.notes.append(Note("unopened", message, "To read one, give its path."))
-        return found
+            discovered.notes.append(Note("unopened", message, "To read one, give its path."))
+        return discovered
 
     def folder(self, path: str, depth: int) -> None:
         """Its own traces; or, if it has none, those in its subfolders; or else those in its archives."""
         if not self._is_new(path):
             return
-        self._found.in_folder = True
+        self._discovered.in_folder = True
         try:
             children = [os.path.join(path, name) for name in _visible(os.listdir(path))]
         except OSError as error:
-            self._found.failures.append(f"{path}: {error.strerror}")
+            self._discovered.failures.append(f"{path}: {error.strerror}")
             return
         folders = [child for child in children if os.path.isdir(child)]
         files = [child for child in children if os.path.isfile(child) or not os.path.exists(child)]
         archives = [file for file in files if _ARCHIVE.search(file)]
-        before = len(self._found.traces)
+        before = len(self._discovered.traces)
         for file in files:
             if file.endswith(".tmp"):  # the profiler is still writing it
                 self._unopened.append(file)
             elif not _ARCHIVE.search(file):
                 self.file(file, named=False)
-        if len(self._found.traces) > before:
+        if len(self._discovered.traces) > before:
             self._unopened += filter(_may_hold_traces, folders)
         elif depth:
             for folder in folders:
                 self.folder(folder, depth - 1)
-        if len(self._found.traces) > before:
+        if len(self._discovered.traces) > before:
             self._unopened += archives
         else:
             for archive in archives:
@@ -125,14 +125,14 @@ class _Search:
                     rejected.append((entry.source, error))
         except Unreadable as error:
             rejected.append((Source(os.fsencode(path).decode(errors="replace")), error))
-        self._found.traces += traces.values()
+        self._discovered.traces += traces.values()
         if rejected and not (traces or named or _COULD_BE_A_TRACE.search(path)):
             rejected = [(Source(rejected[0][0].path), NotATrace("is not a PyTorch profiler trace"))]
         for source, cause in rejected:
             if isinstance(cause, NotATrace) and not _NAMED_LIKE_A_TRACE.search(os.path.basename(source.label)):
                 self._other_files[source] = str(cause)
             else:
-                self._found.failures.append(f"{source.label}: {cause}")
+                self._discovered.failures.append(f"{source.label}: {cause}")
 
     def _is_new(self, path: str) -> bool:
         self._tick(0)
@@ -144,8 +144,8 @@ class _Search:
 def _visible_entries(path: str, tick: Callable[[int], None]) -> Iterator[Entry]:
     if os.fsencode(path).decode(errors="replace") != path:
         raise Unreadable("its name is not UTF-8; rename it")
-    with closing(entries(path, tick)) as found:
-        yield from (entry for entry in found if not os.path.basename(entry.source.member or "").startswith("."))
+    with closing(entries(path, tick)) as members:
+        yield from (entry for entry in members if not os.path.basename(entry.source.member or "").startswith("."))
 
 
 def _peek(entry: Entry) -> Candidate:

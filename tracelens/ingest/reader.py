@@ -36,8 +36,8 @@ def read_each(
     """Like `read` for members of one file, in a single pass over it and in its order."""
     waiting, cause = dict.fromkeys(sources), _GONE
     try:
-        with closing(entries(sources[0].path, progress)) as found:
-            while waiting and (entry := next(found, None)):
+        with closing(entries(sources[0].path, progress)) as contents:
+            while waiting and (entry := next(contents, None)):
                 if entry.source in waiting:
                     del waiting[entry.source]
                     yield entry.source, _decode_or_fail(entry.source, entry.blocks)
@@ -122,8 +122,8 @@ def _decode_or_fail(source: Source, blocks: Blocks) -> list[RankEvents] | Tracel
 @contextmanager
 def _opened(source: Source, progress: Progress | None = None) -> Iterator[Blocks]:
     try:
-        with closing(entries(source.path, progress or (lambda _: None))) as found:
-            entry = next((entry for entry in found if entry.source.member == source.member), None)
+        with closing(entries(source.path, progress or (lambda _: None))) as contents:
+            entry = next((entry for entry in contents if entry.source.member == source.member), None)
             if entry is None:
                 raise Unreadable(_GONE if source.member else "is an archive, and no member of it was named")
             yield entry.blocks

@@ -34,7 +34,7 @@ class BeyondRepair(Exception):
 
 def fix_decimal_commas(text: bytes) -> bytes:
     """A quick first try: some locales put this fault in every kernel."""
-    return _DECIMAL_COMMA.sub(lambda found: found[1] + b".", text)
+    return _DECIMAL_COMMA.sub(lambda match: match[1] + b".", text)
 
 
 def rewrite(text: bytes) -> tuple[bytes, int]:
@@ -50,13 +50,13 @@ def _value(text: bytes, at: int, scalars: _Scalars) -> tuple[bytes, int]:
     if opener in (b"{", b"["):
         return _container(text, at)
     if opener == b'"':
-        if found := scalars.string.match(text, at):
-            return _valid_string(found[0]), found.end()
-        if found := scalars.unescaped_string.match(text, at):
-            return _quoted(found[1].decode(errors="replace")), found.end()
+        if match := scalars.string.match(text, at):
+            return _valid_string(match[0]), match.end()
+        if match := scalars.unescaped_string.match(text, at):
+            return _quoted(match[1].decode(errors="replace")), match.end()
     # With no value at all, the comma before the next key is all that is matched.
-    elif found := scalars.word.match(text, at):
-        return _word(found[0].rstrip(b", \t\r\n")), found.end()
+    elif match := scalars.word.match(text, at):
+        return _word(match[0].rstrip(b", \t\r\n")), match.end()
     raise BeyondRepair
 
 

@@ -132,8 +132,8 @@ class Scanner:
                 raise Unreadable("is cut off before its first event")
             if other := other_profile(head):
                 raise Unreadable(f"is {other}; open the JSON that torch.profiler's export_chrome_trace writes")
-            found = 'no "traceEvents" in it' if opener in b"[{" else "not JSON"
-            raise NotATrace(f"is not a PyTorch profiler trace ({found})")
+            cause = 'no "traceEvents" in it' if opener in b"[{" else "not JSON"
+            raise NotATrace(f"is not a PyTorch profiler trace ({cause})")
         cursor.advance(1)
         return outline
 

@@ -46,7 +46,9 @@ def unpack(data: bytes, shared: dict[Any, Any]) -> list[RankTimeline]:
 
 def _info(text: bytes, shared: dict[Any, Any]) -> RankInfo:
     info = msgspec.json.decode(text, type=RankInfo)
-    declared, used = (tuple(shared.setdefault(group, group) for group in own.groups) for own in (info.header, info))
+    declared, used = (
+        tuple(shared.setdefault(group, group) for group in holder.groups) for holder in (info.header, info)
+    )
     return msgspec.structs.replace(info, groups=used, header=msgspec.structs.replace(info.header, groups=declared))
 
 

@@ -49,16 +49,16 @@ def load(
     patterns = _checked([comm_patterns] if isinstance(comm_patterns, str) else comm_patterns)
     stated = Stated(None if flavour is None else parse_flavour(flavour), () if mesh is None else parse_mesh(mesh))
     meter = Meter(progress, cancel)
-    found = discover([paths] if isinstance(paths, str | os.PathLike) else paths, meter.check)
-    notes, failures = found.notes, found.failures
-    traces = selection.narrow(found.traces, notes)
+    discovered = discover([paths] if isinstance(paths, str | os.PathLike) else paths, meter.check)
+    notes, failures = discovered.notes, discovered.failures
+    traces = selection.narrow(discovered.traces, notes)
     timelines = reduce_all(traces, Options(patterns, cache, workers, scheduler), meter, failures)
     if not timelines:
         more = f" (and {count(len(failures) - 1, 'other file')} could not be read)" if len(failures) > 1 else ""
         raise TracelensError(failures[0] + more)
     ranks = _numbered(timelines, notes)
     notes = [*_on_failures(failures), *notes, *_on_distance(ranks)]
-    label = selection.label((rank.info.source for rank in ranks), found.in_folder)
+    label = selection.label((rank.info.source for rank in ranks), discovered.in_folder)
     run = timeline.join_ranks(ranks, label, tuple(notes), stated)
     meter.check()
     return run

@@ -80,7 +80,7 @@ def _run(traces: Sequence[Candidate], options: Options, meter: Meter) -> Generat
     text = sum(trace.text_size + _TEXT_FOR_A_RANK for trace in traces)
     size = min(options.workers or min(cores(), _MOST_WORKERS, text // _TEXT_FOR_A_WORKER or 1), len(traces))
     jobs = _jobs(traces, options, size)
-    if size > 1 or (options.workers is None and text > _MOST_TEXT_IN_PROCESS):
+    if size > 1 or (options.workers is None and text > _MOST_TEXT_IN_PROCESS and len(traces) > 1):
         modest = options.workers is None and max(trace.text_size for trace in traces) <= _MOST_TEXT_IN_PROCESS // 2
         yield from pool.run_in_processes(jobs, size, meter.add, here_too=modest and size > 1)
     else:

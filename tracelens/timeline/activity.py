@@ -19,7 +19,7 @@ LENGTH = pl.col("end") - pl.col("start")
 
 
 def find_activity(trace: Trace, work: pl.DataFrame) -> pl.DataFrame:
-    found = {
+    labelled_spans = {
         Activity.DATA_LOADING: trace.nest(names.DATA_LOADING).outer,
         Activity.GC: trace.host(names.GC),
         Activity.COMPILING: trace.nest(names.COMPILING).outer.filter(LENGTH >= SHORTEST_COMPILE),
@@ -35,7 +35,7 @@ def find_activity(trace: Trace, work: pl.DataFrame) -> pl.DataFrame:
             start="start",
             end="end",
         )
-        for activity, spans in (found | calls).items()
+        for activity, spans in (labelled_spans | calls).items()
         if len(spans)
     ]
     labelled = Intervals.of(pl.concat([ACTIVITY_SCHEMA.to_frame(), *frames]))
@@ -52,7 +52,7 @@ def _launching_threads(work: pl.DataFrame) -> pl.Expr:
 def _stalls(trace: Trace, work: pl.DataFrame, labelled: Intervals) -> pl.DataFrame:
     launching, ops = _launching_threads(work), trace.ops
     is_step = trace.is_named(ops.spans, names.STEP)  # an op in old traces, around all the others
-    outer = ops.spans.filter(~is_step & np.append(is_step, True)[ops.parents]).filter(launching)
+    outer = ops.spans["tid", "start", "end"].filter(~is_step & np.append(is_step, True)[ops.parents]).filter(launching)
     calls = trace.of(Category.API, columns=("tid", "start", "end")).filter(launching)
     busy = Intervals.of(outer) | Intervals.of(calls)
     recorded = busy | Intervals.of(trace.host(names.STEP))

@@ -12,7 +12,9 @@ from tracelens.timeline.spans import NONE, Nest, Trace
 
 def recomputing_ops(trace: Trace) -> Nest:
     """Autograd turns gradients off while it runs backward, and only a checkpoint's recomputation turns them on."""
-    tracking = trace.events.filter("tracks_gradients").select("tid", "start", "end", "name_id", "shape", "ordinal")
+    tracking = trace.events["tid", "start", "end", "name_id", "shape", "ordinal"].filter(
+        trace.events["tracks_gradients"]
+    )
     backward = trace.nest(names.BACKWARD)
     inside = (backward.around(tracking) != NONE) & ~trace.is_named(tracking, names.BACKWARD)
     return Nest(Nest(tracking.filter(inside)).outer)

@@ -35,8 +35,8 @@ def kind_of(name: str) -> Kind:
 
 
 def module_of(label: str) -> str:
-    found = re.search(r" \((.*)\)", label)
-    return found[1] if found else ROOT_MODULE
+    named = re.search(r" \((.*)\)", label)
+    return named[1] if named else ROOT_MODULE
 
 
 class Layer(NamedTuple):
@@ -157,15 +157,15 @@ def _describe(
 
 
 def _input_dtype(layers: list[Layer]) -> str | None:
-    return next((found for layer in layers if (found := tensors.input_dtype(layer.args))), None)
+    return next((dtype for layer in layers if (dtype := tensors.input_dtype(layer.args))), None)
 
 
 def _group_size(kind: Kind, layers: list[Layer]) -> int | None:
     for name, args in layers:
         if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER) and name.startswith("c10d::"):
-            output, given = tensors.input_elements(args, 0), tensors.input_elements(args, 1)
-            if output and given and max(output, given) % min(output, given) == 0:
-                return max(output, given) // min(output, given)
+            output, input_elements = tensors.input_elements(args, 0), tensors.input_elements(args, 1)
+            if output and input_elements and max(output, input_elements) % min(output, input_elements) == 0:
+                return max(output, input_elements) // min(output, input_elements)
     for name, args in layers:
         if "functional::" in name and kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
             return tensors.input_number(args, 1 if kind is Kind.ALL_GATHER else 2)
@@ -181,8 +181,8 @@ def _elements(kind: Kind, metadata: Args, layers: list[Layer], ranks: int | None
             continue
         output_first = name.startswith("c10d::") and (gathers or kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL))
         if shapes := tensors.input_shapes(args, int(output_first)):
-            given = sum(map(prod, shapes))
-            from_dims = (given * ranks if ranks else None) if gathers else given
+            input_elements = sum(map(prod, shapes))
+            from_dims = (input_elements * ranks if ranks else None) if gathers else input_elements
             return from_dims if counted is None else counted, shapes
     return counted, []
 

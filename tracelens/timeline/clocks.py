@@ -102,15 +102,15 @@ def _best_shift(reference: pl.DataFrame, rows: pl.DataFrame) -> tuple[Ints, Ints
     )
     best, best_score = None, np.inf
     for shift in sorted(range(-min(WIDEST_SHIFT, len(ends)), min(WIDEST_SHIFT, len(their_ends))), key=abs):
-        theirs, mine = max(shift, 0), max(-shift, 0)
-        count = min(len(their_ends) - theirs, len(ends) - mine)
-        left, right = their_sizes[theirs : theirs + count], sizes[mine : mine + count]
+        reference_skip, skip = max(shift, 0), max(-shift, 0)
+        count = min(len(their_ends) - reference_skip, len(ends) - skip)
+        left, right = their_sizes[reference_skip : reference_skip + count], sizes[skip : skip + count]
         if count < max(min(len(ends), len(their_ends)) / 2, 1) or np.any((left != right) & (left >= 0) & (right >= 0)):
             continue
-        gaps = ends[mine : mine + count] - their_ends[theirs : theirs + count]
+        gaps = ends[skip : skip + count] - their_ends[reference_skip : reference_skip + count]
         score = np.abs(gaps - np.median(gaps)).mean()
         if score < 0.5 * best_score:  # a larger shift must be clearly better
-            best, best_score = (ends[mine : mine + count], gaps), score
+            best, best_score = (ends[skip : skip + count], gaps), score
     return best
 
 

@@ -91,18 +91,20 @@ def _collectives(trace: Trace, groups: Groups, thread: int) -> pl.DataFrame:
     issues = calls.select(thread="tid", issued="start", returned="end", call="name_id")[
         pl.Series(paired, dtype=pl.Int64)
     ]
-    found = (
+    carried = (
         carriers.hstack(issues)
         .with_columns(queued=pl.col("issued").fill_null(pl.col("start")), stream="tid")
         .sort("queued", "start")
         .with_row_index("collective")
         .cast({"collective": pl.Int64})
     )
-    anchors = found.select(tid=pl.col("thread").fill_null(NO_THREAD), start="queued", end="queued")
+    anchors = carried.select(tid=pl.col("thread").fill_null(NO_THREAD), start="queued", end="queued")
     on_worker = (pl.col("tid") != pl.col("thread")).fill_null(pl.col("tid") != thread)
-    pools = worker_pools(trace.header, found.filter(on_worker).select("tid", pl.struct("call", "args").hash()).rows())
-    found = found.with_columns(pool=pl.col("tid").replace_strict(pools, default=CALLING_THREAD, return_dtype=pl.Int64))
-    table = found.drop("shape", "call").hstack(describe_calls(trace, groups, anchors, found))
+    pools = worker_pools(trace.header, carried.filter(on_worker).select("tid", pl.struct("call", "args").hash()).rows())
+    carried = carried.with_columns(
+        pool=pl.col("tid").replace_strict(pools, default=CALLING_THREAD, return_dtype=pl.Int64)
+    )
+    table = carried.drop("shape", "call").hstack(describe_calls(trace, groups, anchors, carried))
     return with_context(trace, table.with_columns(moment="queued", replayed=False), anchors)
 
 
@@ -157,13 +159,13 @@ def _match_waits(trace: Trace, table: pl.DataFrame, thread: int) -> tuple[pl.Dat
             _, collective, elements, ended = rows.popleft()
             pending[elements].append((collective, ended))
         waiting = pending[tensors.input_elements(tensors.parse(text))]
-        found = next((entry for entry in waiting if entry[1] <= end), None)
-        if found is None and waiting and min(ended for _, ended in waiting) <= end + 20 * WAKE_UP:
-            found = min(waiting, key=lambda entry: entry[1])  # the worker closed its span after waking the thread
-        if found:
-            waiting.remove(found)
-            awaited[found[0]] = start
-        owners.append(found[0] if found else NONE)
+        finished = next((entry for entry in waiting if entry[1] <= end), None)
+        if finished is None and waiting and min(ended for _, ended in waiting) <= end + 20 * WAKE_UP:
+            finished = min(waiting, key=lambda entry: entry[1])  # the worker closed its span after waking the thread
+        if finished:
+            waiting.remove(finished)
+            awaited[finished[0]] = start
+        owners.append(finished[0] if finished else NONE)
     times = pl.Series(awaited, dtype=pl.Int64)
     return (
         table.with_columns(awaited=times, wait_recorded=times.is_not_null()),
@@ -221,9 +223,9 @@ def _owners(trace: Trace, pieces: pl.DataFrame, table: pl.DataFrame, waits: pl.D
     issued_next = take(ints(returned["collective"]), np.searchsorted(ints(returned["returned"]), starts), NONE)
     issues = trace.nest(ISSUE)
     call_end = take(issues.ends, take(issues.roots, issues.innermost(tids, starts, ends), NONE), 0)
-    own_call = take(ints(table["collective"]), np.searchsorted(ints(table["queued"]), call_end) - 1, NONE)
+    issued_by_call = take(ints(table["collective"]), np.searchsorted(ints(table["queued"]), call_end) - 1, NONE)
     ended = table.sort("end")
     ended_last = take(ints(ended["collective"]), np.searchsorted(ints(ended["end"]), starts + WAKE_UP) - 1, NONE)
-    packed = np.where(call_end > 0, own_call, np.where(unpacks, ended_last, issued_next))
+    packed = np.where(call_end > 0, issued_by_call, np.where(unpacks, ended_last, issued_next))
     owner = np.where(in_wait, take(ints(waits["collective"]), wait, NONE), packed)
     return np.where((pieces["role"] == Role.COMPUTE).to_numpy(), NONE, owner)

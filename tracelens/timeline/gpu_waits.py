@@ -110,7 +110,7 @@ class _Waits:
 
     def from_stream_waits(self, flavour: Flavour) -> None:
         calls = self.trace.api(names.STREAM_WAIT)
-        own = self.trace.nest(f"{names.C10D_CALL}|{names.BACKEND_CALL}").around(calls) != NONE
+        in_collective = self.trace.nest(f"{names.C10D_CALL}|{names.BACKEND_CALL}").around(calls) != NONE
         after = self.earliest
         if flavour is Flavour.DDP:  # the reducer waits for all of its buckets once the last has been issued
             last = pl.col("queued").max().over("step", "phase", "micro_batch", "kind")
@@ -119,7 +119,7 @@ class _Waits:
                 after, ints(self.table.select(pl.when(bucket).then(last).fill_null(-UNSEEN)).to_series())
             )
         # In a CUDA graph the waits are inside the launch, so the compute goes on before any later call.
-        times = self.next_of(ints(calls.filter(~own)["start"]), after)
+        times = self.next_of(ints(calls.filter(~in_collective)["start"]), after)
         resumed = np.searchsorted(self.main_starts, self.ends - TIMER_SLACK)
         in_graph = take(self.main_queued, resumed, UNSEEN) == self.issued
         self.offer(np.where(in_graph | (self.issued == -UNSEEN), UNSEEN, times))
@@ -139,8 +139,8 @@ def with_waits(
     trace: Trace, work: pl.DataFrame, table: pl.DataFrame, main_stream: int, flavour: Flavour
 ) -> pl.DataFrame:
     """Add `awaited`, `needed` and `wait_recorded` to the collectives."""
-    own_work = work.filter((pl.col("stream") == main_stream) | (pl.col("role") == Role.COMM))
-    waits = _Waits(trace, own_work, table, main_stream)
+    relevant_work = work.filter((pl.col("stream") == main_stream) | (pl.col("role") == Role.COMM))
+    waits = _Waits(trace, relevant_work, table, main_stream)
     waits.on_main_stream()
     waits.from_sync_events()
     waits.from_fsdp2_labels()

@@ -53,8 +53,8 @@ def with_members(collectives: pl.DataFrame, parameters: list[Shape]) -> pl.DataF
         if phase == Phase.FORWARD and (phase, group, counts) not in known:
             # A graph's inputs are shards, or whole tensors where they are recorded as DTensors.
             exact = ((_gathered(parameters, sum(counts), factor), factor) for factor in (ranks, 1))
-            if found := next((pair for pair in exact if pair[0]), None):
-                sharded[group] = found
+            if gathered := next((pair for pair in exact if pair[0]), None):
+                sharded[group] = gathered
         if (phase, group, counts) not in known:
             inputs, factor = sharded.get(group, ([], 1))
             ordered = inputs if phase == Phase.FORWARD else inputs[::-1]

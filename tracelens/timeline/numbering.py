@@ -18,19 +18,21 @@ def numbered_alike(timelines: list[RankTimeline]) -> list[RankTimeline]:
 
 
 def _like(timeline: RankTimeline, reference: RankTimeline) -> RankTimeline:
-    own, theirs = timeline.steps, reference.steps
+    steps, reference_steps = timeline.steps, reference.steps
     source = timeline.info.step_source
-    if source == reference.info.step_source and own["step"].equals(theirs["step"]):
+    if source == reference.info.step_source and steps["step"].equals(reference_steps["step"]):
         return timeline
     # Hosts' clocks agree to well within a step, if they agree at all.
-    middles = ints(own["host_start"] + (own["host_end"] - own["host_start"]) // 2)
-    at = np.searchsorted(ints(theirs["host_start"]), middles, "right") - 1
-    inside = (at >= 0) & (middles < theirs["host_end"][-1])
-    shifts = Counter((ints(theirs["step"])[at] - ints(own["step"]))[inside].tolist())
+    middles = ints(steps["host_start"] + (steps["host_end"] - steps["host_start"]) // 2)
+    at = np.searchsorted(ints(reference_steps["host_start"]), middles, "right") - 1
+    inside = (at >= 0) & (middles < reference_steps["host_end"][-1])
+    shifts = Counter((ints(reference_steps["step"])[at] - ints(steps["step"]))[inside].tolist())
     if shifts:
         shift = shifts.most_common(1)[0][0]
     else:
-        shift = 0 if set(own["step"]) & set(theirs["step"]) else theirs["step"][0] - own["step"][0]
+        shift = (
+            0 if set(steps["step"]) & set(reference_steps["step"]) else reference_steps["step"][0] - steps["step"][0]
+        )
     tables = {name: getattr(timeline, name) for name in TABLES}
     tables = {name: table.with_columns(pl.col("^step$") + shift) for name, table in tables.items()}
     if source != reference.info.step_source:  # its windows are cut elsewhere, so they cannot be averaged in

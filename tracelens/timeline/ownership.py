@@ -14,7 +14,7 @@ from tracelens.model.intervals import Ints, ints, take
 from tracelens.model.notes import Note
 from tracelens.model.units import duration
 from tracelens.timeline import names
-from tracelens.timeline.spans import Trace
+from tracelens.timeline.spans import NONE, Trace, rows_at
 
 ROUNDING = 2_000  # ns; old traces round to microseconds
 STRAY_SHARE = 0.01  # of the calls lie outside their ops, from which the clocks count as different
@@ -49,12 +49,13 @@ def _is_collective_launch(trace: Trace, launches: pl.DataFrame) -> np.ndarray:
 
 def _callers(trace: Trace) -> pl.DataFrame:
     """Runtime calls, each with the thread and the times of the span that is known to have made it."""
-    columns = ("ordinal", "external", "correlation", "tid", "start", "end")
-    caller = {"thread": "tid", "opened": "start", "closed": "end"}
-    ops = trace.of(Category.OP, Category.ANNOTATION, columns=columns).filter(pl.col("external") > 0)
+    external, correlation = ints(trace.events["external"]), ints(trace.events["correlation"])
     # Older Kineto gave a call without an op its own correlation as that id, which may be any other op's.
-    calls = trace.of(Category.API, columns=columns).filter(pl.col("external") != pl.col("correlation"))
-    linked = calls.join(ops.unique("external", keep="none").select("external", **caller), on="external")
+    calls = np.flatnonzero(trace.is_of(Category.API) & (external != correlation))
+    ops = _only_row_with(external, trace.is_of(Category.OP, Category.ANNOTATION) & (external > 0), external[calls])
+    caller = {"tid": "thread", "start": "opened", "end": "closed"}
+    linked = trace.events["ordinal", "tid", "start", "end"][rows_at(calls[ops != NONE])]
+    linked = linked.hstack(trace.events[list(caller)][rows_at(ops[ops != NONE])].rename(caller))
     if len(linked) > len(calls) / 2:
         return linked
     # Without ids, the collectives' spans and launches still pair up in their order.
@@ -62,7 +63,16 @@ def _callers(trace: Trace) -> pl.DataFrame:
     launches = launches.filter(_is_collective_launch(trace, launches))
     if len(spans) != len(launches) or not spans["tid"].equals(launches["tid"]):
         return linked.clear()
-    return launches.hstack(spans.select(**caller))
+    return launches.hstack(spans[list(caller)].rename(caller))
+
+
+def _only_row_with(ids: Ints, among: np.ndarray, wanted: Ints) -> Ints:
+    """The row that has each wanted id; NONE if none or several do. A join would take several times the memory."""
+    rows = np.flatnonzero(among)
+    rows = rows[np.argsort(ids[rows], kind="stable")]
+    ordered = ids[rows]
+    first = np.searchsorted(ordered, wanted)
+    return np.where(np.searchsorted(ordered, wanted, "right") == first + 1, take(rows, first, NONE), NONE)
 
 
 def _with_calls_in_their_ops(events: RankEvents, trace: Trace) -> RankEvents:
@@ -108,14 +118,14 @@ def _with_spans_closed(events: RankEvents, trace: Trace) -> RankEvents:
     spans = trace.nest(names.BACKEND_CALL)
     if not len(spans) or (launches := _launches(trace)).is_empty():
         return events
-    is_own = _is_collective_launch(trace, launches)
+    is_collective = _is_collective_launch(trace, launches)
     closing = np.full(len(spans), NEVER)
     for thread in np.unique(spans.tids):
         rows, on_thread = np.flatnonzero(spans.tids == thread), ints(launches["tid"]) == thread
-        own, ops = launches.filter(on_thread & is_own), trace.ops.starts[trace.ops.tids == thread]
-        first = np.searchsorted(ints(own["start"]), spans.starts[rows])
-        launched = take(ints(own["end"]), first, NEVER)
-        others = ints(launches["start"])[on_thread & ~is_own]
+        collectives, ops = launches.filter(on_thread & is_collective), trace.ops.starts[trace.ops.tids == thread]
+        first = np.searchsorted(ints(collectives["start"]), spans.starts[rows])
+        launched = take(ints(collectives["end"]), first, NEVER)
+        others = ints(launches["start"])[on_thread & ~is_collective]
         foreign = np.sort(np.r_[ops, others])
         closing[rows] = take(foreign, np.searchsorted(foreign, launched), NEVER)
     late = closing < spans.ends

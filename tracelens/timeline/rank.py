@@ -170,13 +170,15 @@ def _with_packing(collectives: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame
 
 
 def _memory(trace: Trace, events: pl.DataFrame, on_cpu: bool) -> pl.DataFrame:
-    own = events.filter(pl.col("on_device") != on_cpu, ~pl.col("out_of_memory")).drop_nulls("allocated")
-    if own.is_empty():
+    samples = events.filter(pl.col("on_device") != on_cpu, ~pl.col("out_of_memory")).drop_nulls("allocated")
+    if samples.is_empty():
         return MEMORY_SCHEMA.to_frame()
-    own = own.filter(pl.col("device_id").eq_missing(own["device_id"].mode().sort()[0])).sort(
+    samples = samples.filter(pl.col("device_id").eq_missing(samples["device_id"].mode().sort()[0])).sort(
         "time", maintain_order=True
     )
-    return _conform(own.with_columns(op=trace.calling_ops(own.select("tid", start="time", end="time"))), MEMORY_SCHEMA)
+    return _conform(
+        samples.with_columns(op=trace.calling_ops(samples.select("tid", start="time", end="time"))), MEMORY_SCHEMA
+    )
 
 
 def _conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:

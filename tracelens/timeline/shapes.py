@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 
 from tracelens.model.events import Category, RankEvents
-from tracelens.model.intervals import ints
 from tracelens.model.notes import Note
 from tracelens.model.units import percent
 from tracelens.timeline import tensors
@@ -31,16 +30,14 @@ def without_wrong_shapes(events: RankEvents) -> RankEvents:
     """The events, without the inputs of each thread's ops from its first impossible one on."""
     table = events.events
     on_host = pl.col("category").is_in([Category.OP.value, Category.ANNOTATION.value])
-    with_inputs = table.select("name_id", "args", "tid", "start", "category").filter(
-        on_host, pl.col("args").str.contains('"Input type"', literal=True)
-    )
+    checked = np.array([_is_checked(name) for name in events.names])
+    named = table["name_id", "args", "tid", "start", "category"].filter(checked[table["name_id"].to_numpy()])
+    with_inputs = named.filter(on_host, pl.col("args").str.contains('"Input type"', literal=True))
 
     @cache
     def is_impossible(name_id: int, text: str) -> bool:
         return _is_impossible(events.names[name_id], tensors.parse(text), events.header.world_size)
 
-    checked = np.array([_is_checked(name) for name in events.names])
-    with_inputs = with_inputs.filter(checked[ints(with_inputs["name_id"])]) if len(with_inputs) else with_inputs
     impossible = pl.Series(
         [is_impossible(*row) for row in with_inputs.select("name_id", "args").rows()], dtype=pl.Boolean
     )

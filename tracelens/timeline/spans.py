@@ -27,9 +27,12 @@ def rows_at(rows: Ints) -> pl.Series:
 class Nest:
     """Spans that nest on their threads. Look-ups give row numbers of `spans`, or NONE."""
 
-    def __init__(self, spans: pl.DataFrame) -> None:
-        order = np.lexsort((-ints(spans["end"]), ints(spans["start"]), ints(spans["tid"])))
-        self.spans = spans[rows_at(order)]
+    def __init__(self, spans: pl.DataFrame, among: NDArray[np.bool_] | None = None) -> None:
+        """Choosing rows with `among` saves a copy of them."""
+        order = np.arange(len(spans), dtype=np.uint32) if among is None else np.flatnonzero(among).astype(np.uint32)
+        for column, sign in (("end", -1), ("start", 1), ("tid", 1)):
+            order = order[np.argsort(ints(spans[column])[order] * sign, kind="stable")]
+        self.spans = spans[pl.Series(order)]
         self.tids, self.starts, self.ends = (ints(self.spans[column]) for column in ("tid", "start", "end"))
 
     def __len__(self) -> int:
@@ -92,7 +95,7 @@ class Trace:
         self.header, self.names, self.events = events.header, events.names, events.events
         self._name_ids = self.events["name_id"].to_numpy()
         self._categories = self.events["category"].to_numpy()
-        self._on_host = self._is_of(Category.OP, Category.ANNOTATION)
+        self._on_host = self.is_of(Category.OP, Category.ANNOTATION)
         self._matches: dict[str, NDArray[np.bool_]] = {}
         self._nests: dict[str, Nest] = {}
 
@@ -104,12 +107,12 @@ class Trace:
         return self._matches[pattern]
 
     def is_named(self, events: pl.DataFrame, pattern: str) -> NDArray[np.bool_]:
-        return self.matches(pattern)[ints(events["name_id"])]
+        return self.matches(pattern)[events["name_id"].to_numpy()]
 
     def of(self, *categories: Category, columns: Sequence[str] = ()) -> pl.DataFrame:
-        return (self.events[columns] if columns else self.events).filter(pl.Series(self._is_of(*categories)))
+        return (self.events[columns] if columns else self.events).filter(pl.Series(self.is_of(*categories)))
 
-    def _is_of(self, *categories: Category) -> NDArray[np.bool_]:
+    def is_of(self, *categories: Category) -> NDArray[np.bool_]:
         return reduce(np.logical_or, (self._categories == category.value for category in categories))
 
     def _named(self, pattern: str, among: NDArray[np.bool_]) -> pl.DataFrame:
@@ -125,7 +128,7 @@ class Trace:
 
     def api(self, pattern: str) -> pl.DataFrame:
         """Runtime and driver calls by name, in time order."""
-        return self._named(pattern, self._is_of(Category.API))
+        return self._named(pattern, self.is_of(Category.API))
 
     def nest(self, pattern: str) -> Nest:
         if pattern not in self._nests:
@@ -134,7 +137,7 @@ class Trace:
 
     @cached_property
     def ops(self) -> Nest:
-        return Nest(self.of(Category.OP, columns=("tid", "start", "end", "name_id", "shape")))
+        return Nest(self.events["tid", "start", "end", "name_id", "shape"], self.is_of(Category.OP))
 
     @cached_property
     def _labels(self) -> pl.Series:

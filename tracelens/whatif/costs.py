@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -74,6 +75,16 @@ class Costs:
 
     def time(self, like: Transfer, payload: float, queued: bool) -> float:
         """Of a collective of that axis and kind. `queued` is whether the link gets no rest before it."""
+        if (key := (like.axis, like.kind, payload, queued)) not in self._times:
+            self._times[key] = self._time(like, payload, queued)
+        return self._times[key]
+
+    @cached_property
+    def _times(self) -> dict[tuple[str, Kind, float, bool | None], float]:
+        """Layers, micro-batches and ranks ask for the same few sizes."""
+        return {}
+
+    def _time(self, like: Transfer, payload: float, queued: bool) -> float:
         fit = self.fit(like)
         if fit is None or (fit.beta is None and payload > max(2 * fit.sizes[1], LATENCY_BOUND)):
             kind = like.kind.replace("_", "-")
@@ -90,13 +101,15 @@ class Costs:
 
     def bytes_time(self, like: Transfer, payload: float) -> float:
         """The least time for which these bytes fill the link."""
-        fit = self.fit(like)
-        return min(fit.beta * payload, fit.queued_time(payload)) if fit and fit.beta else 0.0
+        if (key := (like.axis, like.kind, payload, None)) not in self._times:
+            fit = self.fit(like)
+            self._times[key] = min(fit.beta * payload, fit.queued_time(payload)) if fit and fit.beta else 0.0
+        return self._times[key]
 
     def hidden_wait(self, transfer: Transfer) -> float:
         """The part of a recorded duration that is waiting for ranks which are not simulated."""
-        fit = self.fit(transfer)
-        return 0.0 if transfer.complete or not fit else max(transfer.duration - fit.time(transfer.size), 0)
+        fit = None if transfer.complete else self.fit(transfer)
+        return 0.0 if not fit else max(transfer.duration - fit.time(transfer.size), 0)
 
 
 def measure_corrections(analysis: Analysis, graphs: Sequence[StepGraph]) -> dict[Lane, Correction]:

@@ -24,14 +24,15 @@ class _Meeting:
     """The parts that start together: one for each rank of a collective, or a lone kernel."""
 
     parts: list["_Part"]
-    missing: int = 0  # issues, and ends of the tasks ahead of it, that are still to come
+    awaits: int = 0  # issues, and ends of the tasks ahead of it
+    missing: int = 0  # those that are still to come
 
 
 @dataclass(slots=True, eq=False)
 class _Part:
     task: Task
     meeting: _Meeting
-    start: float
+    start: float = NEVER
     excused: bool = False
     shared_link: object = None
     handed_over: float | None = None  # a worker thread's peers wait for this, and not for the channel to be free
@@ -78,14 +79,14 @@ class _Rank:
 
     def connect(self, meetings: dict[object, _Meeting], excused: bool) -> None:
         """Make this rank's parts, and the edges between them."""
-        graph, self.parts = self.graph, []
+        graph = self.graph
         for task in self.tasks:
             meeting = meetings.get(task.key) or meetings.setdefault(task.key, _Meeting([]))
-            self.parts.append(part := _Part(task, meeting, graph.busy_until.get(task.channel, NEVER)))
+            self.parts.append(part := _Part(task, meeting))
             if task.link in self.contended and task.demand:
                 part.shared_link = graph.rank, task.link
             meeting.parts.append(part)
-            meeting.missing += 1
+            meeting.awaits += 1
         for part, transfer in zip(self.parts, graph.transfers if excused else (), strict=False):
             part.excused = transfer.kind not in POINT_TO_POINT
         self.by_key = {part.task.key: part for part in self.parts}
@@ -97,9 +98,15 @@ class _Rank:
                 for ahead in (last.get(task.channel), *map(self.by_key.get, task.needs)):
                     if ahead:
                         ahead.followers.append(part)
-                        part.meeting.missing += 1
+                        part.meeting.awaits += 1
                 if task.channel is not None:
                     last[task.channel] = part
+
+    def reset(self) -> None:
+        busy_until = self.graph.busy_until
+        for part in self.parts:
+            part.start, part.meeting.missing = busy_until.get(part.task.channel, NEVER), part.meeting.awaits
+            part.handed_over = part.end = part.sleeper = None
 
     def run(self, stretch: Floats | float, tasks: "_Tasks") -> Generator[None]:
         graph, parts = self.graph, self.parts
@@ -210,15 +217,17 @@ class Simulation:
         self._ranks = [_Rank(graph) for graph in graphs]
         self._excused = excused
         self._stretch: list[Floats | float] = [0.0] * len(graphs)
+        meetings: dict[object, _Meeting] = {}
+        for rank in self._ranks:
+            rank.connect(meetings, rank.graph.rank in excused)
         self._run()
         if slowdown > 1:
             self._stretch = [rank.stretch(slowdown) for rank in self._ranks]
             self._run()
 
     def _run(self) -> None:
-        meetings: dict[object, _Meeting] = {}
         for rank in self._ranks:
-            rank.connect(meetings, rank.graph.rank in self._excused)
+            rank.reset()
         tasks = _Tasks(self._ranks)
         running = {rank: rank.run(stretch, tasks) for rank, stretch in zip(self._ranks, self._stretch, strict=True)}
         while tasks.woken or tasks.finish_next_shared():
