@@ -25,7 +25,7 @@ def trend(
 ) -> None:
     """Say whether a job is getting slower, since which recording, and in which part of the step.
 
-    Example: tracelens trend outputs/profile_traces
+    Example: tracelens trend outputs/profiling/traces
     """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress

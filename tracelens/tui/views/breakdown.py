@@ -97,7 +97,7 @@ class BreakdownView(ResponsiveView):
         if self._sheet.note or not (row := self._table.selected):
             key = [] if self.has_class("-small") else legend((COMPUTE, EXPOSED), width)
             return [*key, *wrapped(muted(self._sheet.note), width)]
-        return wrapped(plain(row["name"]), width)[:MOST_NAME_LINES]
+        return plain(row["name"]).fold(max(width, 2))[:MOST_NAME_LINES]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "open_row":

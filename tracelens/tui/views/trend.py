@@ -92,6 +92,8 @@ class TrendView(ResponsiveView):
 
     def on_mount(self) -> None:
         if self._watch:
+            self._show_charts()
+            self.look()
             self.set_interval(POLL, self.look)
             self.set_interval(0.3, self._show_progress)
 
