@@ -10,13 +10,15 @@ FRAMEWORKS ?= .venv-frameworks
 run: .venv/.base
 	$(BIN)/tracelens demo
 
+# Tests start many interpreters, which share the bytecode. A file stays on one worker, which builds its fixtures once.
 test: lint
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/python -m compileall -q tracelens fixtures
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 	tests/check_wheel.sh $(BIN)/python
 
 # What runs inside a training job, on torch 2.14.1 with torchtitan 0.4.0.
 test-latest: $(LATEST)/bin/pytest
-	PYTHONPATH=$(CURDIR) $(LATEST)/bin/python -m pytest -q tests/training tests/trainers
+	PYTHONPATH=$(CURDIR) $(LATEST)/bin/python -m pytest -q tests/training tests/launch tests/whatif/test_memory_against_inductor.py
 
 record-trainers: .venv/.dev $(LATEST)/bin/pytest $(FRAMEWORKS)/bin/accelerate
 	$(BIN)/python -m fixtures.record_trainers --latest $(LATEST) --frameworks $(FRAMEWORKS)

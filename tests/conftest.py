@@ -14,6 +14,9 @@ from tracelens.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# Inductor then builds scalar kernels, which compile much sooner, and does not probe each of the CPU's instruction sets.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+
 
 @pytest.fixture(scope="session")
 def corpus():

@@ -1,4 +1,4 @@
-"""What each rank runs for test_live_exact.py."""
+"""What each rank runs for test_live.py."""
 
 import gzip
 import json
@@ -16,21 +16,29 @@ from fixtures.trainer import simple_fsdp
 from fixtures.trainer.model import Shape
 from fixtures.trainer.other_models import Gpt
 from fixtures.trainer.schedules import one_bucket_ahead
-from fixtures.trainer.train import batches
+from fixtures.trainer.train import Setup, batches, train
 from tests.training.graphs import exact_plan
 from tracelens.model.plan import Plan, write_plan
 from tracelens.model.schedule import GraphSchedule
 from tracelens.training.module_names import plain_name
 
 SHAPE = Shape(layers=1, dim=16, hidden=32, heads=2, vocabulary=24, batch=2, length=8)
+PORTABLE_PLAN = {
+    "version": 1,
+    "flavour": "SimpleFSDP",
+    "on_cpu": True,
+    "module_groups": [["layers.0"], ["norm", "output"]],
+    "reorder": True,
+}
 
 
 @dataclass
 class Result:
     gradients: dict = field(default_factory=dict)  # by run and parameter
     plan: Plan | None = None
-    cache_hits: int = 0  # in the last run
+    cache_hits: int = 0  # in the second run under the exact plan
     warnings: list = field(default_factory=list)
+    portable_losses: list = field(default_factory=list)
 
 
 def gradients(mesh, plan, folder):
@@ -66,4 +74,5 @@ def record_and_plan(folder):
             result.gradients[run] = gradients(mesh, result.plan, folder / run)
     result.cache_hits = counters["inductor"]["fxgraph_cache_hit"]
     result.warnings = [str(warning.message) for warning in caught if str(warning.message).startswith("tracelens")]
+    result.portable_losses = train(Setup("tiny", plan=PORTABLE_PLAN), 2, folder / "portable")
     return result

@@ -9,13 +9,14 @@ import msgspec
 import pytest
 
 import tracelens
+from tests.trainers.truth import ask, check, read_truth
 from tracelens.model.graph_record import CollectiveNode, GraphRecord
 
 pytest.importorskip("torch")
 pytest.importorskip("torchtitan")
 
 from fixtures.trainer.ranks import run_ranks
-from tests.training.titan_job import train_twice
+from tests.training.titan_job import train_in_turn
 
 VERSION_1 = {"version": 1, "flavour": "SimpleFSDP", "on_cpu": False}
 
@@ -23,7 +24,18 @@ VERSION_1 = {"version": 1, "flavour": "SimpleFSDP", "on_cpu": False}
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("titan")
-    return folder, run_ranks(partial(train_twice, folder))
+    return folder, run_ranks(partial(train_in_turn, folder))
+
+
+def test_an_untouched_run_is_read_rightly_and_its_bucketing_is_predicted(trained):
+    folder = trained[0] / "untouched"
+    check(folder)
+
+    (counts,) = read_truth(folder)["stages"]
+    unbucketed = sum(sum(counts["fsdp"][kind].values()) for kind in ("all_gather", "reduce_scatter"))
+    prediction = ask("predict", folder, "--bucket-mb", "32", "--reorder")  # a block has 15 MiB
+    assert not prediction["declined"]
+    assert prediction["collectives_per_step"] < unbucketed / 2
 
 
 def test_loss_and_gradient_norm_equal_the_unplanned_runs(trained):
@@ -53,11 +65,14 @@ def test_torchtitans_own_trace_holds_the_graph_that_it_ran(trained, run):
         assert [{"operation": node.operation, "members": list(node.members)} for node in collectives] == issued
 
 
-def config(**settings):
+def config(stages=1, micro_batches=1, **settings):
     defaults = {"pass_pipeline": "default", "enable_passes": True, "inductor_compilation": "regional"}
     defaults |= {"precompile_artifact_dir": "", "disable_passes": []}
-    parallelism = SimpleNamespace(pipeline_parallel_degree=settings.pop("stages", 1))
-    return SimpleNamespace(compile=SimpleNamespace(**defaults | settings), parallelism=parallelism)
+    parallelism = SimpleNamespace(pipeline_parallel_degree=stages, tensor_parallel_degree=1, context_parallel_degree=1)
+    training = SimpleNamespace(
+        num_tokens_per_microbatch_per_dp_rank=64, num_tokens_per_train_step=64 * micro_batches * 2 // stages
+    )
+    return SimpleNamespace(compile=SimpleNamespace(**defaults | settings), parallelism=parallelism, training=training)
 
 
 @pytest.mark.parametrize(
@@ -68,10 +83,12 @@ def config(**settings):
         (config(enable_passes=False), None, "enable_passes"),
         (config(inductor_compilation="full"), None, "must be regional"),
         (config(stages=2), None, "pipeline parallelism"),
+        (config(micro_batches=2), None, "gradient accumulation"),
         (config(), VERSION_1 | {"flavour": "FSDP2"}, "the plan is for FSDP2"),
         (config(), VERSION_1 | {"bucket_mb": 4, "reorder": True}, "never reads"),
     ],
 )
-def test_a_setting_under_which_nothing_would_change_is_refused(config, plan, cause):
+def test_a_setting_under_which_nothing_would_change_is_refused(config, plan, cause, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(tracelens.TracelensError, match=cause):
         tracelens.apply_torchtitan(config, plan)

@@ -15,10 +15,12 @@ from tests.training.graphs import exact_plan
 from tracelens.model.schedule import GraphSchedule
 
 JOB = Job(layers=1, loss_chunks=2, dtype="bfloat16", steps=4, profiled_steps=1)
+LIKE_NO_RECORDING = Job(model="qwen3", loss_chunks=4, bucketed=False, profiled_steps=2)
 
 
-def train_twice(folder):
+def train_in_turn(folder):
     launcher.load_release = cache(launcher.load_release)  # it patches torch, and must do so once
+    launcher.train(LIKE_NO_RECORDING, folder / "untouched")  # first, before tracelens has had a hand in anything
     steps = {"unplanned": launcher.train(JOB, folder / "unplanned", tracelens.apply_torchtitan)}
     (trace,) = (folder / "unplanned").glob(f"rank{distributed.get_rank()}_*")
     (graph,) = json.loads(gzip.decompress(trace.read_bytes()))["tracelens"]["graphs"]

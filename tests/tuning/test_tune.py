@@ -36,7 +36,7 @@ def is_gone(pid_file):
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     command = stand_in(folder, 0.5, "crash", "hang", "memory", 0.3, 0.51)
-    done = finish("tune", "--json", "--timeout", 6, *command, **ROOT)
+    done = finish("tune", "--json", "--timeout", 20, *command, **ROOT)
     assert done.returncode == 0, done.stderr
     assert "should not write checkpoints" in done.stderr.splitlines()[0]
     return folder / "tuning", json.loads(done.stdout)

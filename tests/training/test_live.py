@@ -1,4 +1,4 @@
-"""Two real ranks: record a model, plan from its record, and train under the plan. The second compile hits the cache."""
+"""Two real ranks, started once: they train unplanned, under an exact plan twice, and under a portable plan."""
 
 import gzip
 import json
@@ -7,22 +7,27 @@ from functools import partial
 import msgspec
 import pytest
 
+import tracelens
 from tracelens.model.graph_record import CollectiveNode, GraphRecord, WaitNode
 
 torch = pytest.importorskip("torch")
 
+from fixtures.trainer.model import SHAPES, Transformer  # noqa: E402
 from fixtures.trainer.ranks import run_ranks  # noqa: E402
+from fixtures.trainer.train import batches  # noqa: E402
 from tests.training.live_job import record_and_plan  # noqa: E402
 
 TRACED_AS = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+# fp32 bytes of the tiny model's parts.
+EMBEDDING = 64 * 32 * 4
+BLOCK = (4 * 32 * 32 + 3 * 32 * 64 + 2 * 32) * 4
+HEAD = (32 + 64 * 32) * 4
 
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar kernels compile much sooner
-        return folder, run_ranks(partial(record_and_plan, folder))
+    return folder, run_ranks(partial(record_and_plan, folder))
 
 
 def read(folder, rank=0):
@@ -100,3 +105,38 @@ def test_a_cache_hit_counts_as_meeting_the_graph(live):
     _, result = live
     assert result.cache_hits == 2
     assert result.warnings == []
+
+
+def unsharded_losses(steps):
+    """Rank 0's losses, from one eager process that trains on both ranks' batches."""
+    torch.manual_seed(0)
+    model = Transformer(SHAPES["tiny"])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    ranks = [batches(SHAPES["tiny"], rank) for rank in range(2)]
+    for _ in range(steps):
+        losses = torch.stack([model(*next(rank)) for rank in ranks])
+        losses.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield losses[0].item()
+
+
+def test_a_run_under_a_portable_plan_trains_the_same_and_its_trace_shows_the_plan(live):
+    folder, result = live
+    assert result.portable_losses == pytest.approx(list(unsharded_losses(6)), rel=1e-5)
+
+    run = tracelens.load(folder / "portable")
+    assert (list(run.ranks), run.world_size, run.flavour) == ([0, 1], 2, "SimpleFSDP")
+    for timeline in run.ranks.values():
+        assert timeline.info.header.captured["compile_options"]["post_grad_custom_post_pass"] == ["BucketPass"]
+        assert timeline.steps["step"].to_list() == [4, 5]
+        step = timeline.collectives.filter(step=5)
+
+        def payloads(kind, phase, step=step):
+            return sorted(step.filter(kind=kind, phase=phase)["payload"])
+
+        assert payloads("all_gather", "forward") == [EMBEDDING, HEAD, BLOCK]
+        assert payloads("all_gather", "backward") == [HEAD, BLOCK]
+        assert payloads("reduce_scatter", "backward") == [EMBEDDING, HEAD, BLOCK]
+        forward = step.filter(phase="forward")
+        assert forward["issued"].max() < forward["awaited"].min()  # reordered: all are issued before any is awaited
