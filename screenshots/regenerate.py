@@ -40,6 +40,7 @@ SHOTS = {
     "ranks": Shot(PUBLIC / "sharded-optimizer-h100-8rank", "4"),
     "memory": Shot(FIXTURES / "memory", "5"),
     "advice": Shot(FIXTURES / "unbucketed", "6"),
+    "scaling": Shot(H100, "6 n 2 5 6 space 8 space 2 5 enter"),
     "compare": Shot(FIXTURES / "unbucketed", "7", against=FIXTURES / "bucketed"),
     "breakdown": Shot(H100, "8"),
 }

@@ -115,12 +115,13 @@ class ScaledJob:
         low, high = there.ratio_range
         # The measured step holds the profiler's overhead, which does not grow with the collectives.
         fast = min(fast, (1 + (ratio * fast - 1) * recorded.time / there.measured) / ratio) if ratio > 1 else fast
+        floor = float(by_link[0] >= 1 and not edit.changes_something)  # slower collectives alone speed nothing up
         prediction = replace(
             there,
             edit=replace(edit, shard_size=self._shards),
             ratio=ratio,
             ratio_range=(
-                ratio / widened(min(fast, 1), low, FASTER_A_DOUBLING),
+                max(ratio / widened(min(fast, 1), low, FASTER_A_DOUBLING), floor),
                 ratio * widened(max(slow, 1), high, SLOWER_A_DOUBLING),
             ),
             collectives=there.baseline_collectives + round(step.collectives - recorded.collectives),

@@ -16,7 +16,7 @@ HOST_BOUND = 0.1  # of the step
 
 
 def network_guess(scaling: Scaling) -> str:
-    """The assumption on which most rests, where it was made for any size that is shown."""
+    """Empty unless a size that is shown rests on it."""
     analysis, cluster = scaling.findings.analysis, scaling.cluster
     if cluster.network_bandwidth or not _leaves_the_node(scaling):
         return ""
@@ -27,11 +27,21 @@ def network_guess(scaling: Scaling) -> str:
     )
 
 
+def chief_assumptions(scaling: Scaling) -> list[str]:
+    """Those that can change the answer most, and so are shown beside it."""
+    analysis, hiding = scaling.findings.analysis, ""
+    if scaling.job.recording and not analysis.run.on_cpu and host_share(analysis) > HOST_BOUND:
+        hiding = (
+            "The recorded step waits for the host, which hides slower collectives. A faster host would scale worse."
+        )
+    return [] if scaling.outcome.prediction.declined else list(filter(None, [network_guess(scaling), hiding]))
+
+
 def assumptions(scaling: Scaling) -> list[str]:
     recording = scaling.job.recording
     if scaling.outcome.prediction.declined or not (recording or len(scaling.points) > 1):
         return []
-    return [*(_mesh(scaling, recording) if recording else ()), *_links(scaling), *_ranks(scaling)]
+    return [*(_mesh(scaling, recording) if recording else ()), *_links(scaling), *_ranks()]
 
 
 def _leaves_the_node(scaling: Scaling) -> bool:
@@ -83,12 +93,9 @@ def _links(scaling: Scaling) -> Iterator[str]:
         )
 
 
-def _ranks(scaling: Scaling) -> Iterator[str]:
-    analysis = scaling.findings.analysis
+def _ranks() -> Iterator[str]:
     yield (
         "Stragglers are not extrapolated: ranks are as late as recorded, though among more some will be later. "
         f"The range allows {SLOWER_A_DOUBLING:.0%} of the step a doubling for that. Data loading is taken to keep up."
     )
-    if not analysis.run.on_cpu and host_share(analysis) > HOST_BOUND:
-        yield "The recorded step waits for the host, which hides slower collectives. A faster host would scale worse."
-    yield "No prediction for another world size has been timed on GPUs. Time a few steps there before a long run."
+    yield "No step that was predicted for another world size has been timed. Time a few steps there before a long run."

@@ -2,7 +2,7 @@
 
 from tracelens.advice.scaled_job import Outcome
 from tracelens.advice.scaling import Scaling
-from tracelens.advice.scaling_assumptions import assumptions, network_guess
+from tracelens.advice.scaling_assumptions import assumptions, chief_assumptions, network_guess
 from tracelens.model.units import microseconds
 from tracelens.report.breakdown_document import rates
 from tracelens.report.documents import Document, prediction_document
@@ -43,7 +43,7 @@ def scaling_document(scaling: Scaling) -> Document:
             | {"hsdp_step_us": microseconds(point.hybrid.prediction.predicted if point.hybrid else None)}
             for point in scaling.points
         ],
-        "assumptions": list(filter(None, [network_guess(scaling), *assumptions(scaling)])),
+        "assumptions": [*chief_assumptions(scaling), *assumptions(scaling)],
     }
 
 

@@ -3,7 +3,7 @@
 from tracelens.advice.findings import WORTH_CHANGING
 from tracelens.advice.scaled_job import Outcome
 from tracelens.advice.scaling import Option, Point, Scaling
-from tracelens.advice.scaling_assumptions import assumptions, network_guess
+from tracelens.advice.scaling_assumptions import assumptions, chief_assumptions
 from tracelens.analysis.hardware_use import HardwareUse
 from tracelens.model.units import duration, error, signed_size
 from tracelens.report import palette
@@ -24,7 +24,7 @@ def scaling_blocks(scaling: Scaling) -> Page:
         return page(answer(scaling))
     return page(
         answer(scaling),
-        Paragraph(network_guess(scaling), "worse"),
+        Paragraph(" ".join(chief_assumptions(scaling)), "worse"),
         figures(scaling),
         chart(scaling),
         sizes(scaling),
@@ -157,7 +157,7 @@ def crossover_words(scaling: Scaling) -> str:
         if size != expected:
             outcome = f"wins from {size:,}" if size else f"has not won by {last:,}"
             words.append(f"With links at the {speed} end of their range it {outcome}.")
-    words.append("Both have the same schedule there.")
+    words.append("That compares the two under one schedule.")
     asked, best = scaling.cluster.world_size, scaling.best
     if expected and expected <= asked and best and best.is_searched and not best.outcome.prediction.edit.shard_size:
         words.append(f"On {asked:,} {devices}, the best schedule does as well without HSDP.")

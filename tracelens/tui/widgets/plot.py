@@ -11,6 +11,13 @@ from tracelens.tui.widgets.canvas import Canvas
 from tracelens.tui.widgets.responsive import titled
 
 
+class _Drawn(Ink):
+    """In the legend as it is in the plot, even where it is a fill."""
+
+    def __call__(self, cells: int = 1) -> Content:
+        return Content.styled(self.glyph * cells, self.style)
+
+
 class Plot(Widget):
     DEFAULT_CSS = "Plot { text-wrap: nowrap; }"
     ALLOW_SELECT = False
@@ -28,7 +35,7 @@ class Plot(Widget):
         width, height = self.size
         if (chart := self.chart) is None:
             return Content("\n").join(wrapped(muted(self._instead), width))
-        under = legend((Ink(*pen) for pen in chart.legend), width)
+        under = legend((_Drawn(*pen) for pen in chart.legend), width)
         canvas = Canvas(width, max(height - len(under), 0))
         draw(chart, canvas)
         return Content("\n").join([*canvas.lines(), *under])
