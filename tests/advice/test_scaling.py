@@ -5,20 +5,21 @@ from itertools import pairwise
 
 import orjson
 import pytest
+from typer.testing import CliRunner
 
 import tracelens
 from fixtures.synthetic import Job
 from tests.drawn import Drawn
-from tests.runs import command
 from tests.tui.driving import opened, press, screen_text
 from tracelens.advice.scaled_job import ScaledJob
 from tracelens.advice.scaling import Scaling
+from tracelens.cli import app
 from tracelens.model.errors import TracelensError
 from tracelens.report import write_report
 from tracelens.whatif import Edit
 from tracelens.whatif.scaled_mesh import Cluster, scale_mesh
 
-BLOCKING = Job(ranks=4, ranks_per_host=4, layers=2, steps=2, prefetch=0, bandwidth=300, jitter=0)
+BLOCKING = Job(ranks=4, ranks_per_host=4, layers=1, steps=2, prefetch=0, bandwidth=300, jitter=0)
 SLOW_NETWORK = Cluster(16, 4, 2.0)
 
 
@@ -76,7 +77,7 @@ def test_another_change_applies_to_the_new_links(synthetic):
 
 
 def test_replicas_take_the_new_ranks_and_the_other_axes_stay(synthetic):
-    diagnosis = synthetic(replace(BLOCKING, ranks=8, ranks_per_host=8, tensor_parallel=2, replicate=2, layers=1))[1]
+    diagnosis = synthetic(replace(BLOCKING, ranks=8, ranks_per_host=8, tensor_parallel=2, replicate=2, steps=1))[1]
     changes = scale_mesh(diagnosis.analysis, Cluster(32, 8)).changes
     (after,) = (after for name, (_, after) in changes.items() if not name.startswith("bookkeeping"))
     assert (after.ranks, after.placement.crosses_nodes, after.placement.ranks_in_node) == (8, True, 2)
@@ -85,6 +86,17 @@ def test_replicas_take_the_new_ranks_and_the_other_axes_stay(synthetic):
     for size, message in ((6, "a multiple of 4"), (4, "8 or more"), (12, "does not fill nodes of 8")):
         with pytest.raises(TracelensError, match=message):
             scale_mesh(diagnosis.analysis, Cluster(size, 8))
+
+
+def test_a_network_that_the_trace_shows_is_measured_and_the_fabric_is_assumed(synthetic):
+    truth, diagnosis = synthetic(replace(BLOCKING, ranks_per_host=2, bandwidth=5))
+    slow, fast = (ScaledJob(diagnosis, Cluster(8, None, rate)).outcome(Edit()).prediction for rate in (0.1, 100))
+    assert slow == fast
+    added = payload(truth, "all_gather", "reduce_scatter") * (7 / 8 - 3 / 4) / 5
+    assert added < slow.predicted - truth.step_ns < 1.5 * added
+    in_one_node = ScaledJob(diagnosis, Cluster(2)).outcome(Edit()).prediction
+    assert in_one_node.ratio < 1 < in_one_node.extra_memory
+    assert "within a node is assumed" in in_one_node.caveats[0]
 
 
 def test_a_job_of_one_rank_is_refused(diagnose):
@@ -104,8 +116,8 @@ def test_nodes_of_unknown_size_are_asked_for(synthetic):
 
 def test_the_command_the_report_and_the_notebook_agree_and_write_no_plan(synthetic, tmp_path):
     truth, diagnosis = synthetic(BLOCKING)
-    folder, plan = truth.paths[0].parent, tmp_path / "plan.json"
-    printed = orjson.loads(command("predict", folder, "--world-size", 16, "--json").stdout)
+    predict, plan = ["predict", str(truth.paths[0].parent), "--world-size", "16"], tmp_path / "plan.json"
+    printed = orjson.loads(CliRunner().invoke(app, [*predict, "--json"]).stdout)
     assert printed["network_bandwidth_is_assumed"]
     assert "--network-bandwidth" in printed["assumptions"][0]
     assert printed["throughput_ratio"] == pytest.approx(4 / printed["ratio"])
@@ -120,7 +132,7 @@ def test_the_command_the_report_and_the_notebook_agree_and_write_no_plan(synthet
     assert "<polygon" in scaled._repr_html_()
     with pytest.raises(TracelensError, match="recorded world size only"):
         scaled.save_plan(plan)
-    assert command("predict", folder, "--world-size", 16, "--reorder", "--plan", plan).returncode == 2
+    assert "--plan cannot go" in str(CliRunner().invoke(app, [*predict, "--reorder", "--plan", str(plan)]).exception)
     assert not plan.exists()
 
 

@@ -10,7 +10,7 @@ from tracelens.schemes import Schemes
 from tracelens.schemes.choice import search
 from tracelens.schemes.lines import hybrid_mesh
 from tracelens.whatif import Edit, Inapplicable, Prediction
-from tracelens.whatif.predictor import MODEL_DOUBT
+from tracelens.whatif.predictor import ASSUMED_FABRIC, MODEL_DOUBT
 from tracelens.whatif.scaled_mesh import Cluster, scale_mesh
 from tracelens.whatif.scaled_recording import ScaledRecording
 
@@ -126,6 +126,7 @@ class ScaledJob:
             ),
             collectives=there.baseline_collectives + round(step.collectives - recorded.collectives),
             extra_memory=(there.extra_memory or 0) + recording.extra_state,
+            caveats=(*[ASSUMED_FABRIC] * recording.assumes_fabric, *there.caveats),
             exact=False,
         )
         exposed = self._exposed(step.exposed, ratio)

@@ -23,6 +23,7 @@ from tracelens.whatif.step_graph import StepGraph
 MODEL_DOUBT = 0.15  # of a predicted change: what no assumption's range covers
 UNTIMED_DOUBT = 0.1  # of it, on top, for a device on which no prediction has been checked
 LOOSE_REPLAY = 0.05
+ASSUMED_FABRIC = "The bandwidth within a node is assumed, not measured."
 
 
 class _Outcome(NamedTuple):
@@ -111,7 +112,7 @@ class Predictor:
     def _caveats(self, edit: Edit) -> list[str]:
         backend, error = self.recording.backend, abs(self.unchanged.replay_error or 0)
         caveats = (
-            (edit.shard_size and backend.node_bandwidth, "The bandwidth within a node is assumed, not measured."),
+            (edit.shard_size and backend.node_bandwidth, ASSUMED_FABRIC),
             (edit.bf16_reduce, "Reducing in bf16 changes the numerics."),
             (self._ranks_are_missing, "Ranks are missing: if one of them is late, the gain may be nothing."),
             (

@@ -49,6 +49,11 @@ class ScaledRecording(Recording):
         return links
 
     @property
+    def assumes_fabric(self) -> bool:
+        moves = self.mesh.changes.values()
+        return any(before.placement.crosses_nodes and not after.placement.crosses_nodes for before, after in moves)
+
+    @property
     def assumes_network(self) -> bool:
         mesh = self.mesh
         moves = [*mesh.changes.values(), *([(mesh.recorded, mesh.replicas)] if mesh.replicas else [])]

@@ -203,6 +203,5 @@ def sizes(scaling: Scaling) -> Sheet[Point]:
 
 
 def notes(scaling: Scaling) -> Facts:
-    best = [scaling.best.outcome] if scaling.best else []
-    caveats = dict.fromkeys(text for outcome in (scaling.outcome, *best) for text in outcome.prediction.caveats)
+    caveats = dict.fromkeys(text for option in scaling.options for text in option.outcome.prediction.caveats)
     return Facts([*(("assumed", text) for text in assumptions(scaling)), *(("note", text) for text in caveats)])
