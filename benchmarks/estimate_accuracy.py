@@ -3,7 +3,7 @@
     python benchmarks/estimate_accuracy.py [RUNS.csv]
 
 RUNS.csv has one row a Llama 3.1 8B run, with the columns gpu, cap (GiB), seq, tp, cp, pp, mbs, gpus and outcome_seen
-(`ran` or `dash`). docs/estimating-memory.md says where the runs are published.
+(`ran` or `dash`). docs/memory-formulas.md says where the runs are published.
 """
 
 import argparse
@@ -48,7 +48,7 @@ LLAMA_70B = _setup("llama3.1-70b", 256, tp=8, micro_batch=16, **FULL)
 # The micro-batch is not published. A batch of 32 in 8 micro-batches, one a stage, is assumed.
 LLAMA_405B = _setup("llama3.1-405b", 512, tp=8, pp=8, micro_batch=4, **FULL)
 
-# The terms and the allowance were chosen with these in view.
+# The step from allocated to reserved memory was chosen with these in view.
 SEEN = (
     Peak("Dec 2024", "8B, FSDP 8, batch 2", _8b(8, micro_batch=2), 82.4),
     Peak("Dec 2024", "8B, FSDP 8, batch 2, compiled", _8b(8, micro_batch=2, compile="blocks"), 77.0),
@@ -66,7 +66,7 @@ SEEN = (
         for cp, gib in ((1, 83.9), (2, 84.2), (4, 84.0), (8, 84.5))
     ),
     Peak("Dec 2024", "405B, FSDP 8 × TP 8 × PP 8, batch 32, full, compiled, float8", LLAMA_405B, 82.5),
-    Peak("Dec 2024", "the same, interleaved (estimated as 1F1B)", LLAMA_405B, 72.7),
+    Peak("Dec 2024", "the same, interleaved", replace(LLAMA_405B, virtual_stages=2), 72.7),
     Peak("Jun 2025", "8B, FSDP 32, batch 2, compiled with the loss, float8", _8b(32, **H200), 47.96),
     Peak("Jun 2025", "8B, FSDP 64, batch 2, compiled with the loss, float8", _8b(64, **H200), 46.97),
     Peak("PR 822", "8B, FSDP 8", _8b(8), 49.59),
@@ -81,10 +81,6 @@ SEEN = (
     Peak("PR 2570", "8B, SimpleFSDP 4 × TP 2, eager policy", _8b(8, tp=2, compile="whole"), 28.54),
     Peak("PR 2570", "8B, SimpleFSDP 4 × TP 2, graph policy", _8b(8, tp=2, compile="whole"), 28.09),
     Peak("PR 2570", "8B, SimpleFSDP 4 × TP 2, none", _8b(8, tp=2, compile="whole", checkpointing="none"), 49.65),
-)
-
-# Nothing was adjusted to these.
-UNFITTED = (
     Peak("Dec 2024", "70B, FSDP 32 × TP 8, batch 16, full, compiled, float8", LLAMA_70B, 71.9),
     Peak("Dec 2024", "the same, async TP", LLAMA_70B, 67.6),
     *(
@@ -97,6 +93,35 @@ UNFITTED = (
         for cp, gib in ((1, 75.3), (2, 75.9), (4, 77.1), (8, 84.9))
     ),
     Peak("PR 1884", "8B, FSDP 2 × CP 2, full, FlexAttention", _8b(4, cp=2, checkpointing="full"), 44.84),
+)
+
+QWEN: dict[str, Any] = {"seq_len": 4096, "checkpointing": "full"}
+# torchtitan's DeepSeek-V3 16B has the shape of DeepSeek-V2-Lite. Its default sequence of 4,096 tokens is assumed.
+DEEPSEEK = _setup("deepseek-v2-lite", 8, tp=2, ep=2, micro_batch=2, seq_len=4096, compile="whole")
+GRAPH_TP = _8b(4, tp=2, compile="whole")
+
+# Nothing was adjusted to these.
+UNFITTED = (
+    Peak(
+        "PR 1690",
+        "Qwen3 32B, FSDP 8, batch 2 × 4k, full, compiled",
+        _setup("qwen3-32b", 8, micro_batch=2, compile="blocks", **QWEN),
+        81.85,
+    ),
+    *(
+        Peak(
+            "PR 1690",
+            f"Qwen3 32B, FSDP {shards} × TP 8, batch {batch} × 4k, full",
+            _setup("qwen3-32b", 8 * shards, tp=8, micro_batch=batch, **QWEN),
+            gib,
+        )
+        for shards, batch, gib in ((4, 16, 43.45), (4, 32, 70.79), (8, 32, 63.27))
+    ),
+    Peak("PR 2377", "8B, SimpleFSDP 2 × TP 2, eager policy", GRAPH_TP, 45.88),
+    Peak("PR 2377", "8B, SimpleFSDP 2 × TP 2, graph policy", GRAPH_TP, 44.20),
+    Peak("PR 2377", "8B, SimpleFSDP 2 × TP 2, none", replace(GRAPH_TP, checkpointing="none"), 67.19),
+    Peak("PR 2570", "DeepSeek 16B, SimpleFSDP 4 × TP 2, EP 2, batch 2 × 4k", DEEPSEEK, 52.03),
+    Peak("PR 2570", "the same, none", replace(DEEPSEEK, checkpointing="none"), 87.71),
 )
 
 # torchtitan's docs/performance.md, on 64 A100s of 80 GB: model, sequence, batch, checkpointing, and whether it ran.

@@ -41,11 +41,11 @@ def test_search_keeps_what_it_is_told_to():
 
 
 def test_a_remedy_is_the_smallest_single_change_that_fits():
-    found = {remedy.setting: remedy for remedy in remedies(LARGE)}
-    assert {name: remedy.value for name, remedy in found.items()} == {"checkpointing": "full", "tp": 4, "cp": 4}
-    assert found["tp"].estimate == estimate(replace(LARGE, tp=4))
+    by_setting = {remedy.setting: remedy for remedy in remedies(LARGE)}
+    assert {name: remedy.value for name, remedy in by_setting.items()} == {"checkpointing": "full", "tp": 4, "cp": 4}
+    assert by_setting["tp"].estimate == estimate(replace(LARGE, tp=4))
     assert estimate(replace(LARGE, tp=2)).verdict is not Verdict.FITS
-    assert remedies(found["tp"].estimate.setup) == []
+    assert remedies(by_setting["tp"].estimate.setup) == []
 
 
 @pytest.mark.parametrize(
@@ -69,3 +69,28 @@ def test_a_remedy_is_the_smallest_single_change_that_fits():
 def test_a_conflict_is_named(settings, message):
     with pytest.raises(TracelensError, match=message):
         replace(LARGE, **settings)
+
+
+@pytest.mark.parametrize("device", ["h200", "h100", "60", "1"])
+def test_search_takes_the_least_expert_degree_that_fits(device):
+    setup = Setup(model=MODELS["mixtral-8x7b"], gpus=64, checkpointing="full", device=find_device(device))
+    (chosen,) = search(setup, 64, keep=("tp", "cp", "pp", "micro_batch"))
+    fitting = [ep for ep in (1, 2, 4, 8) if estimate(replace(setup, ep=ep)).verdict is Verdict.FITS]
+    assert chosen.setup.ep == min(fitting, default=8)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ("llama3.1-8b", {"ep": 2}, "is dense"),
+        ("mixtral-8x7b", {"ep": 3}, "does not divide the 8 experts"),
+        ("mixtral-8x7b", {"ep": 8, "pp": 4}, "does not divide the 4 GPUs"),
+        ("mixtral-8x7b", {"routing_imbalance": 0.5}, "routing-imbalance must be from 1"),
+        ("llama3.1-8b", {"frozen_layers": 33}, "more than the 32 layers"),
+        ("llama3.1-8b", {"pp": 8, "virtual_stages": 5}, "more than the 32 layers"),
+        ("llama3.1-8b", {"offload": True, "compile": "whole"}, "offload is FSDP2's"),
+    ],
+)
+def test_a_conflict_of_experts_or_of_the_training_method_is_named(model, settings, message):
+    with pytest.raises(TracelensError, match=message):
+        Setup(model=MODELS[model], gpus=16, **settings)

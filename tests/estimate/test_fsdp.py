@@ -1,10 +1,12 @@
 from dataclasses import replace
+from itertools import accumulate
 from statistics import median
 
 import pytest
 
 from benchmarks.estimate_accuracy import SEEN, UNFITTED, outcomes_table, peaks_table
 from tracelens.estimate import MODELS, ModelShape, Setup, estimate
+from tracelens.estimate.parts import in_flight
 
 GIB = 2**30
 BASE = Setup(model=MODELS["llama3.1-8b"], gpus=8)
@@ -15,13 +17,18 @@ def terms(setup=BASE, **changes):
     return {term.key: term.bytes for term in estimate(replace(setup, **changes)).peak.terms}
 
 
-@pytest.mark.parametrize("peaks", [SEEN, UNFITTED])
-def test_the_median_error_on_published_peaks_is_within_10_percent(peaks):
-    assert median(abs(peak.error) for peak in peaks) < 0.10
+def test_the_median_error_on_published_peaks_is_within_5_percent():
+    assert median(abs(peak.error) for peak in (*SEEN, *UNFITTED)) < 0.05
+
+
+def test_each_published_peak_that_would_use_up_the_margin_is_warned_of():
+    misses = [peak for peak in (*SEEN, *UNFITTED) if peak.error < -0.15]
+    assert misses and all("Published SimpleFSDP runs" in estimate(peak.setup).warnings[0] for peak in misses)
+    assert estimate(BASE).warnings == ()
 
 
 def test_the_manual_has_the_current_tables(fixtures):
-    manual = (fixtures.parent / "docs" / "estimating-memory.md").read_text(encoding="utf-8")
+    manual = (fixtures.parent / "docs" / "memory-formulas.md").read_text(encoding="utf-8")
     for table in (peaks_table(SEEN), peaks_table(UNFITTED), outcomes_table()):
         assert table in manual
 
@@ -37,12 +44,13 @@ def test_states_are_sharded_over_context_ranks_but_not_over_replicas():
 
 def test_prefetch_and_bucket_size_cost_gathered_memory():
     assert terms(prefetch=3)["gathered"] - terms()["gathered"] == 2 * 2 * BLOCK
-    assert terms(bucket_mb=2048)["gathered"] == 3 * 2 * GIB
-    assert terms(bucket_mb=1)["gathered"] == 2 * (2 * HEAD + 4096 * 14336)  # a tensor is not split
+    # At the loss the head is in use. FSDP2's side stream has held the largest bucket and one more.
+    assert terms(bucket_mb=2100)["gathered"] == 2 * (HEAD + 4096 + 2 * 5 * BLOCK)  # five whole blocks fit
+    assert terms(bucket_mb=1)["gathered"] == 2 * (2 * (HEAD + 4096) + 4096 * 14336)  # a tensor is not split
 
 
 def test_no_setting_gathers_more_than_the_model_and_its_copy():
-    assert terms(bucket_mb=1e6, prefetch=50)["gathered"] == 2 * 2 * PARAMETERS
+    assert terms(bucket_mb=1e6, prefetch=50)["gathered"] <= 2 * 2 * PARAMETERS
 
 
 def test_full_checkpointing_keeps_one_input_a_block():
@@ -50,8 +58,8 @@ def test_full_checkpointing_keeps_one_input_a_block():
 
 
 def test_with_a_small_vocabulary_the_peak_is_in_a_block():
-    found = terms(model=MODELS["llama2-70b"], checkpointing="full")
-    assert "backward" in found and "loss" not in found
+    sizes = terms(model=MODELS["llama2-70b"], checkpointing="full")
+    assert "backward" in sizes and "loss" not in sizes
 
 
 def test_simplefsdp_holds_gradients_at_the_loss_only_when_it_accumulates():
@@ -60,19 +68,67 @@ def test_simplefsdp_holds_gradients_at_the_loss_only_when_it_accumulates():
 
 
 def test_simplefsdp_with_few_tokens_peaks_at_the_end_of_backward():
-    found = terms(compile="whole", seq_len=128, global_batch=16, checkpointing="full")
-    assert found["gradients"] == 2 * 4 * PARAMETERS / 8
-    assert found["activations"] == 128 * 4096 * 2  # the first block's input
+    sizes = terms(compile="whole", seq_len=128, global_batch=16, checkpointing="full")
+    assert 4 * PARAMETERS / 8 + 4 * (PARAMETERS - HEAD) / 8 <= sizes["gradients"] <= 2 * 4 * PARAMETERS / 8
+    assert "activations" not in sizes
 
 
 def test_fsdp2_in_a_pipeline_holds_a_stage_unsharded():
-    found, stage = terms(gpus=64, pp=2), 16 * BLOCK + HEAD
-    assert found["gathered"] > 2 * stage and found["unreduced"] > 4 * stage
+    sizes, stage = terms(gpus=64, pp=2), 16 * BLOCK + HEAD
+    assert sizes["gathered"] > 2 * stage and sizes["unreduced"] > 4 * stage
 
 
-def test_the_published_miss_is_warned_of():
-    assert "a quarter more" in estimate(UNFITTED[0].setup).warnings[0]
-    assert estimate(replace(BASE, tp=2)).warnings == ()
+@pytest.mark.parametrize(
+    ("optimizer", "state_bytes"),
+    [
+        ("adamw-bf16", 4 * PARAMETERS),
+        ("adamw-8bit", 2 * PARAMETERS + 2 * 4 * PARAMETERS / 256),
+        ("sgd", 4 * PARAMETERS),
+        ("muon", 4 * 32 * BLOCK + 8 * (2 * HEAD + 4096)),
+    ],
+)
+def test_an_optimizers_states(optimizer, state_bytes):
+    assert terms(optimizer=optimizer)["optimizer"] == pytest.approx(state_bytes / 8)
+
+
+def test_lora_trains_as_many_parameters_as_peft_reports():
+    adapters = 41_943_040  # Llama 3 8B, rank 16, on all seven matrices
+    sizes = terms(lora_rank=16)
+    assert (sizes["gradients"], sizes["parameters"]) == (4 * adapters / 8, (2 * PARAMETERS + 4 * adapters) / 8)
+
+
+def test_frozen_layers_keep_no_activations_or_gradients():
+    sizes = terms(frozen_layers=24)
+    assert sizes["activations"] == terms()["activations"] / 4
+    assert sizes["gradients"] == 4 * (8 * BLOCK + HEAD + 4096) / 8
+
+
+def test_offloading_moves_the_states_to_the_host():
+    result = estimate(replace(BASE, offload=True))
+    assert (result.peak.group_bytes("states"), result.host_bytes) == (0, 16 * PARAMETERS / 8)
+
+
+def test_a_fused_loss_never_holds_all_logits():
+    assert terms(loss="fused", micro_batch=4).get("loss", 0) < 2 * 4 * 8192 * 128256
+
+
+def test_expert_parallelism_gathers_less_and_shards_as_much():
+    whole, spread = (terms(model=MODELS["mixtral-8x7b"], gpus=64, ep=ep) for ep in (1, 8))
+    assert whole["optimizer"] == spread["optimizer"] == 8 * 46_702_792_704 / 64
+    assert spread["gathered"] < whole["gathered"] / 4
+
+
+@pytest.mark.parametrize(("pp", "stages", "micro_batches"), [(4, 2, 16), (4, 3, 4), (2, 4, 6), (4, 2, 10)])
+def test_interleaving_keeps_what_pytorchs_schedule_keeps(pp, stages, micro_batches):
+    schedules = pytest.importorskip("torch.distributed.pipelining.schedules")
+    schedule = object.__new__(schedules.ScheduleInterleaved1F1B)  # its order needs no stages or ranks
+    schedule.pp_group_size, schedule.n_local_stages, schedule._n_microbatches = pp, stages, micro_batches
+    schedule.microbatches_per_round = micro_batches // max(1, micro_batches // pp)
+    setup = replace(BASE, gpus=pp, pp=pp, virtual_stages=stages, global_batch=micro_batches)
+    for rank in (0, pp - 1):
+        actions = filter(None, schedule._calculate_single_rank_operations(rank))
+        held = accumulate(1 if action.computation_type == schedules.FORWARD else -1 for action in actions)
+        assert in_flight(setup, rank) == max(held) / stages
 
 
 def test_saved_activations_are_what_autograd_saves():

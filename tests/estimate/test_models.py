@@ -18,7 +18,7 @@ CONFIG = {
     "_name_or_path": "modèle",
 }
 
-# The released checkpoints' totals. Qwen's include biases and head norms, which the formulas leave out.
+# The released checkpoints' totals. The other presets are held against transformers in test_families.py.
 PARAMETERS = {
     "llama3.1-8b": 8_030_261_248,
     "llama3.1-70b": 70_553_706_496,
@@ -29,9 +29,20 @@ PARAMETERS = {
     "llama2-13b": 13_015_864_320,
     "llama2-70b": 68_976_648_192,
     "mistral-7b": 7_241_732_096,
-    "qwen2.5-7b": pytest.approx(7_615_616_512, rel=2e-5),
-    "qwen2.5-72b": pytest.approx(72_706_203_648, rel=2e-5),
-    "qwen3-32b": pytest.approx(32_762_123_264, rel=2e-5),
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen2.5-72b": 72_706_203_648,
+    "qwen3-32b": 32_762_123_264,
+    "qwen3-8b": 8_190_735_360,
+    "gemma2-9b": 9_241_705_984,
+    "olmo2-7b": 7_298_617_344,
+    "gpt2-xl": 1_557_611_200,
+    "gpt-neox-20b": 20_554_567_680,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "deepseek-v2-lite": 15_706_484_224,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
 }
 
 
@@ -46,7 +57,7 @@ def read(tmp_path):
 
 
 def test_presets_have_their_checkpoints_parameter_counts():
-    assert {name: model.parameters for name, model in MODELS.items()} == PARAMETERS
+    assert {name: MODELS[name].parameters for name in PARAMETERS} == PARAMETERS
 
 
 def test_names_are_found_as_people_type_them():
@@ -77,11 +88,14 @@ def test_optional_keys(read):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixtral is a mixture of experts"),
-        ({"n_routed_experts": 256}, "llama is a mixture of experts"),
-        ({"model_type": "llama4", "text_config": {"num_local_experts": 16}}, "llama4 is a mixture of experts"),
-        ({"model_type": "mllama", "vision_config": {"patch_size": 14}}, "mllama is a multimodal model"),
-        ({"model_type": "gpt2"}, "'gpt2' is not covered"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "has no num_experts_per_tok"),
+        ({"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 9}, "cannot use 9 of 8 experts"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": ["0"]}, "a layer in mlp_only_layers must be a whole number"),
+        ({"n_routed_experts": 256}, "has experts in a model of type llama"),
+        ({"model_type": "mllama", "text_config": {"model_type": "mllama_text_model"}}, "the text model of 'mllama'"),
+        ({"model_type": "mamba"}, "'mamba' is not covered"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "has cross-attention"),
+        ({"quantization_config": {"quant_method": "gptq"}}, r"is quantized \(gptq\)"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"model_type": ...}, "no model_type"),
         ({"vocab_size": ...}, "has no vocab_size"),
@@ -99,3 +113,11 @@ def test_optional_keys(read):
 def test_what_is_not_covered_is_refused_by_name(read, changes, message):
     with pytest.raises(TracelensError, match=rf"config\.json: .*{message}"):
         read(**changes)
+
+
+def test_what_is_left_out_is_said(read):
+    nested = {"model_type": "llava", "text_config": CONFIG, "vision_config": {}}
+    (note,) = read(json.dumps(nested).encode()).notes
+    assert "without the weights and activations of the vision encoder" in note
+    (note,) = read(quantization_config={"quant_method": "fp8"}).notes
+    assert "stored in fp8" in note

@@ -111,7 +111,7 @@ def _calls(nodes):
             yield ("mm",)
 
 
-def trace(model, *inputs):
+def trace(model, *inputs, gradient=lambda loss: None):
     """The forward and the backward graph, with what each was given and returned in one step."""
     graphs = []
 
@@ -128,7 +128,8 @@ def trace(model, *inputs):
     options = {"joint_custom_post_pass": LabelPass(exact_plan(GraphSchedule()))}
     torch._dynamo.reset()
     backend = lambda module, fake_inputs: compile_fx.compile_fx(module, fake_inputs, keep, options)  # noqa: E731
-    torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(*inputs).backward()
+    output = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+    output.backward(gradient(output))
     return graphs
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tracelens.analysis import Analysis
+from tracelens.estimate.recorded import recorded_setup
 from tracelens.model import units
-from tracelens.model.terms import IdleCause
+from tracelens.model.terms import SAFE_SHARE, IdleCause
 
 USABLE_SHARE = 0.9  # of the device: the CUDA context and NCCL's buffers are outside the allocator
 BLIND_BUDGET = units.GIB  # what Inductor's own overlap scheduler allows itself
@@ -33,5 +34,10 @@ def memory_budget(analysis: Analysis, stated: int | None) -> Budget:
         return Budget(max(min(rooms), 0), f"from the reserved peak up to {USABLE_SHARE:.0%} of the device", peak)
     capacity = analysis.run.first.info.capacity_bytes
     extra = min(BLIND_BUDGET, int(BLIND_SHARE * capacity)) if capacity else BLIND_BUDGET
+    estimated = None if peaks else recorded_setup(analysis).estimate
+    # The run did not fail, so an estimate that leaves no room says only that the default is the safer figure.
+    if estimated and (room := int(SAFE_SHARE * estimated.setup.device.capacity_bytes - estimated.total_bytes)) > extra:
+        reason = f"from an estimated peak of {units.size(estimated.total_bytes)} up to {SAFE_SHARE:.0%} of the device"
+        return Budget(room, reason, peak)
     unknown = "the capacity is not recorded; give --memory-budget" if peaks else "record with profile_memory=True"
     return Budget(extra, f"a small default, as the headroom is unknown: {unknown}", peak)

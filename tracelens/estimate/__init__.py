@@ -1,4 +1,4 @@
-"""Per-GPU memory of a Llama-type model under data, tensor, context and pipeline parallelism. It needs no trace.
+"""Per-GPU memory of a transformer under data, tensor, context, pipeline and expert parallelism. It needs no trace.
 
 setup = Setup(model=find_model("llama3.1-70b"), gpus=128, tp=4)
 estimate(setup).peak.terms, search(setup, global_batch=256), remedies(setup)

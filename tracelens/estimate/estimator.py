@@ -1,32 +1,47 @@
 """From a setup to its estimate."""
 
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import fields, replace
+from typing import Any, Literal
 
 from tracelens.estimate import fsdp, zero1
 from tracelens.estimate.parts import end_parts
 from tracelens.estimate.result import Estimate, Stage, in_bar_order
-from tracelens.estimate.setup import Setup
+from tracelens.estimate.setup import FSDP_SETTINGS, Setup
 
-_MOST_TOKENS_CONFIRMED = 32768  # in a micro-batch, with tensor parallelism
+_FSDP_DEFAULTS: dict[str, Any] = {field.name: field.default for field in fields(Setup) if field.name in FSDP_SETTINGS}
 
 
 def estimate(setup: Setup) -> Estimate:
     """The peak memory of one GPU."""
-    terms = fsdp.terms if setup.sharding == "fsdp" else zero1.terms
+    terms, in_effect = (
+        (fsdp.terms, setup) if setup.sharding == "fsdp" else (zero1.terms, replace(setup, **_FSDP_DEFAULTS))
+    )
     names: tuple[Literal["only", "first", "last"], ...] = ("only",) if setup.pp == 1 else ("first", "last")
-    stages = (Stage(name, in_bar_order(terms(setup, part))) for name, part in zip(names, end_parts(setup), strict=True))
-    return Estimate(setup, tuple(stages), tuple(_warnings(setup)))
+    parts = end_parts(in_effect)
+    stages = (Stage(name, *map(in_bar_order, terms(in_effect, part))) for name, part in zip(names, parts, strict=True))
+    host_bytes = max(fsdp.host_bytes(setup, part) for part in parts) if in_effect.offload else 0
+    return Estimate(setup, tuple(stages), (*setup.model.notes, *_warnings(in_effect)), host_bytes)
 
 
 def _warnings(setup: Setup) -> Iterator[str]:
-    layers = setup.model.layers
-    if layers % setup.pp:
-        yield f"pp {setup.pp} does not divide {layers} layers; each stage is counted with {-(-layers // setup.pp)}."
+    model = setup.model
+    if model.layers % setup.pp:
+        layers = -(-model.layers // setup.pp)
+        yield f"pp {setup.pp} does not divide {model.layers} layers; each stage is counted with {layers}."
     if setup.micro_batches < setup.pp:
         yield (
             f"A step has fewer micro-batches ({setup.micro_batches}) than stages ({setup.pp}): "
             f"each stage is idle for {setup.bubble:.0%} of it."
         )
-    if setup.sharding == "fsdp" and setup.tp > 1 and setup.tokens > _MOST_TOKENS_CONFIRMED:
-        yield "A published tensor-parallel run with a large micro-batch used a quarter more than its estimate."
+    if setup.pp > 1 and setup.frozen_layers:
+        yield "Each stage is counted with as few frozen layers as the last, so the first needs less than is shown."
+    if setup.compile == "whole" and model.experts:
+        yield "Published SimpleFSDP runs of a mixture of experts reserved up to 75% more than their estimate."
+    elif setup.compile == "whole" and setup.checkpointing == "none" and setup.reshards:
+        yield (
+            "Published SimpleFSDP runs without checkpointing reserved a quarter more than their estimate, as if they "
+            "kept their gathered parameters. Compare --no-reshard-after-forward."
+        )
+    if model.positions and setup.seq_len > model.positions:
+        yield f"{model.name} has only {model.positions:,} positions, fewer than seq-len {setup.seq_len:,}."

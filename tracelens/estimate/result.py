@@ -21,6 +21,7 @@ _TERMS: dict[str, tuple[str, Group]] = {
     "loss": ("logits and loss", "activations"),
     "allocator": ("allocator allowance", "overhead"),
 }
+TERM_KEYS = tuple(_TERMS)
 
 
 class Verdict(StrEnum):
@@ -49,11 +50,16 @@ class Stage:
     """One GPU of a pipeline stage at its peak."""
 
     name: Literal["only", "first", "last"]
-    terms: tuple[Term, ...]  # none is 0
+    terms: tuple[Term, ...]  # of reserved memory; none is 0
+    allocated: tuple[Term, ...]  # the tensors alone, at the moment when they take most
 
     @property
     def total_bytes(self) -> float:
         return sum(term.bytes for term in self.terms)
+
+    @property
+    def allocated_bytes(self) -> float:
+        return sum(term.bytes for term in self.allocated)
 
     def group_bytes(self, group: Group) -> float:
         return sum(term.bytes for term in self.terms if term.group == group)
@@ -64,6 +70,7 @@ class Estimate:
     setup: Setup
     stages: tuple[Stage, ...]  # the only one, or a pipeline's first and last
     warnings: tuple[str, ...]
+    host_bytes: float  # that offloading moves to the host, for each GPU
 
     @property
     def peak(self) -> Stage:
@@ -72,6 +79,10 @@ class Estimate:
     @property
     def total_bytes(self) -> float:
         return self.peak.total_bytes
+
+    @property
+    def allocated_bytes(self) -> float:
+        return max(stage.allocated_bytes for stage in self.stages)
 
     @property
     def share(self) -> float:

@@ -1,21 +1,28 @@
 """Fujii, Watanabe and Yokota's estimator (arXiv 2411.06465): Megatron-LM with the distributed optimizer."""
 
+from tracelens.estimate.activations import BlockActivations
 from tracelens.estimate.parts import Part
 from tracelens.estimate.result import Term
 from tracelens.estimate.setup import Setup
+from tracelens.estimate.units import backward_units
+from tracelens.estimate.weights import BF16, FP32, OPTIMIZER_STATES
 
 
-def terms(setup: Setup, part: Part) -> list[Term]:
-    model, tokens = setup.model, setup.tokens / setup.tp
+def terms(setup: Setup, part: Part) -> tuple[list[Term], list[Term]]:
+    """The paper counts tensors only, so what is reserved and what is allocated are the same."""
+    model, tokens, weights = setup.model, setup.tokens / setup.tp, backward_units(setup, part).weights
+    dense, sparse = (BlockActivations(setup, experts, tp=1, compiled=False).saved for experts in (None, model.experts))
+    blocks = (part.layers - part.expert_layers) * dense + part.expert_layers * sparse
     # The paper charges 8 bytes a hidden unit for the embedding's input. Token ids need far less, but its values and
     # its 80% rule include them.
     embedding = 8 * model.hidden if part.has_embedding else 0
-    saved = tokens * part.in_flight * (part.layers * model.saved_per_token + embedding)
-    head = tokens * 4 * (model.hidden + model.vocab) if part.has_head else 0
-    return [
-        Term("parameters", 2 * part.parameters, "bf16, not sharded"),
-        Term("gradients", 4 * part.parameters, "fp32, not sharded"),
-        Term("optimizer", 12 * part.parameters / setup.shards, f"fp32 copy and Adam, over {setup.shards:,}"),
-        Term("activations", saved, part.held),
+    head = tokens * FP32 * (model.hidden + model.vocab) if part.has_head else 0
+    states = f"fp32 copy and {OPTIMIZER_STATES[setup.optimizer][1]}, over {setup.shards:,}"
+    tensors = [
+        Term("parameters", BF16 * weights.whole, "bf16, not sharded"),
+        Term("gradients", FP32 * weights.whole, "fp32, not sharded"),
+        Term("optimizer", FP32 * weights.shard + weights.optimizer_bytes, states),
+        Term("activations", tokens * part.in_flight * (blocks + embedding), part.description),
         Term("loss", head, "fp32 logits and the head's inputs"),
     ]
+    return tensors, tensors

@@ -4,7 +4,6 @@ import json
 import pytest
 
 from tests.tui.driving import opened, press, screen_text
-from tracelens.estimate import MODELS, Setup, estimate
 
 pytestmark = pytest.mark.anyio
 
@@ -27,11 +26,14 @@ async def test_without_memory_events_it_infers_and_the_estimator_follows_its_for
         assert "In flight on rank 0" in screen_text(pilot.app)
         assert "profile_memory=True" in screen_text(pilot.app)
 
-        await press(pilot, "f", "right")
-        total = estimate(Setup(model=MODELS["llama3.1-70b"], gpus=8)).total_bytes
-        assert f"Too large: {total / 2**30:.0f} GiB" in screen_text(pilot.app)
+        await press(pilot, "f")
+        assert "The trace does not say" in screen_text(pilot.app)
+        assert "Fits" not in screen_text(pilot.app)
 
-        await pilot.press("left", *["down"] * 5)
+        await press(pilot, "enter", *"llama3.1-70b", "enter")
+        assert "Too large: an estimated" in screen_text(pilot.app)
+
+        await press(pilot, "enter", *"llama3.2-1b", "enter", *["down"] * 5)
         await press(pilot, "enter", "3", "enter")
         assert "This cannot run: tp 3" in screen_text(pilot.app)
         await press(pilot, "tab", "enter")

@@ -1,6 +1,5 @@
 """What the run used, and what another configuration would."""
 
-import re
 from functools import partial
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from textual.content import Content
 
 from tracelens.advice.budget import Budget
 from tracelens.analysis.memory import MemoryPeak
-from tracelens.estimate import DEVICES, MODELS, Device, Setup
+from tracelens.estimate.recorded import recorded_setup
 from tracelens.model.terms import SAFE_SHARE
 from tracelens.model.units import percent, size
 from tracelens.tui.view import ShowPlace
@@ -27,7 +26,6 @@ from tracelens.tui.widgets.responsive import ResponsiveView, flip_binding, title
 from tracelens.tui.widgets.step_areas import step_name
 from tracelens.tui.widgets.table import Column, Table
 
-FEWEST_GPUS = 8  # that the estimator starts with
 READABLE_SHARE = 0.25  # of the device; a lower curve would be a flat line on the device's scale
 AROUND_THE_PEAK = 500_000  # ns
 
@@ -42,7 +40,7 @@ _PEAKS: list[Column[MemoryPeak]] = [
 
 class MemoryView(ResponsiveView):
     TITLE = "Memory"
-    ABOUT = "What the run used, and an estimator for any model and split. The estimator does not read the trace."
+    ABOUT = "What the run used, and an estimator for any model and split. Its form starts from this run."
     FIGURES: ClassVar = {
         "allocated, reserved": "Bytes in tensors, and bytes that the allocator holds, on the host's clock.",
         "peak": "The most that was allocated, with the phase and the op that allocated it.",
@@ -50,7 +48,7 @@ class MemoryView(ResponsiveView):
         "headroom": "The device's capacity less the reserved peak. The CUDA context and NCCL's buffers come out of it.",
         "in flight": "Gathered parameters and unreduced gradients, inferred where memory was not recorded.",
         "estimate": f"One GPU's peak by formula. Up to {SAFE_SHARE:.0%} of the device fits; up to 100% is risky.",
-        "dp, tp, cp, pp": "The data, tensor, context and pipeline degrees. ● marks the form's own.",
+        "dp, tp, cp, pp, ep": "The data, tensor, context, pipeline and expert degrees. ● marks those in the form.",
         "bubble": "The share of a step in which a pipeline stage is idle.",
         "best first": "The least tp × cp × pp that fits, then the largest micro-batch. Speed is not estimated.",
         **{FIELDS[name].label: meaning for name, meaning in MEANINGS.items()},
@@ -82,7 +80,7 @@ class MemoryView(ResponsiveView):
                     yield table
                 elif peak:
                     yield Drawing(id="budget")
-        yield Estimator(self._first_setup())
+        yield Estimator(recorded_setup(self.analysis), peak)
 
     def on_mount(self) -> None:
         self._draw()
@@ -92,21 +90,13 @@ class MemoryView(ResponsiveView):
             rank = self.analysis.run.first.rank
             self.run_slow(lambda: (self.analysis.in_flight(rank), self.analysis.peak_in_flight), self._show_in_flight)
 
-    def _first_setup(self) -> Setup:
-        run, info = self.analysis.run, self.analysis.run.first.info
-        device = DEVICES["h100"]
-        if info.capacity_bytes and not run.on_cpu:
-            model = re.search(r"[A-Z]+\d+[A-Z]?", info.device or "")
-            device = Device(model[0] if model else "GPU", info.capacity_bytes)
-        return Setup(model=MODELS["llama3.1-8b"], gpus=max(run.world_size, FEWEST_GPUS), device=device)
-
     def _show_budget(self, budget: Budget) -> None:
         """It takes the place of the table of ranks."""
         words = muted(f"Advice may add up to {size(budget.extra)} ({budget.reason}).")
         self.query_one("#budget", Drawing).show(partial(wrapped, words))
 
-    def _show_in_flight(self, found: tuple[pl.DataFrame, int | None]) -> None:
-        self._in_flight, self._most_in_flight = found
+    def _show_in_flight(self, curve_and_peak: tuple[pl.DataFrame, int | None]) -> None:
+        self._in_flight, self._most_in_flight = curve_and_peak
         self.set_class(self._in_flight.is_empty(), "-no-curve")
         self._draw()
 
@@ -125,13 +115,13 @@ class MemoryView(ResponsiveView):
 
     def _fact_lines(self, width: int) -> list[Content]:
         if (peak := self._peak) is None:
-            found = "The trace has no device memory events. "
+            absence = "The trace has no device memory events. "
             if self._in_flight is not None and self._most_in_flight:
-                found += f"Its collectives keep up to {size(self._most_in_flight)} in flight. "
+                absence += f"Its collectives keep up to {size(self._most_in_flight)} in flight. "
             elif self._in_flight is not None:
-                found += "Nor has it sharded collectives of known size to infer from. "
+                absence += "Nor has it sharded collectives of known size to infer from. "
             how = "For the peak and the headroom, record with profile_memory=True."
-            return wrapped(plain(found) + plain(how, "$primary"), width)
+            return wrapped(plain(absence) + plain(how, "$primary"), width)
         where = f" in {peak.phase}" if peak.phase else ""
         rows: list[tuple[str, Content | str]] = [
             ("peak", Content.assemble((size(peak.allocated), "bold"), where)),

@@ -1,48 +1,46 @@
 """The memory estimator: a form, the estimate for its values, and the other ways to split the job."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
-from textual.content import Content
 from textual.widgets import Input
 
-from tracelens.estimate import SAFE_SHARE, Estimate, Setup, Stage, Term, Verdict, estimate, search
+from tracelens.analysis.memory import MemoryPeak
+from tracelens.estimate import Estimate, Setup, Verdict, estimate, search
+from tracelens.estimate.choices import SEARCHED
+from tracelens.estimate.recorded import RecordedSetup
 from tracelens.model.errors import TracelensError
-from tracelens.model.units import size
-from tracelens.report.estimate import GROUP_GLYPHS, TERM_COLOURS
+from tracelens.report.pages import estimate as sentences
+from tracelens.report.sheets import Column
 from tracelens.tui.threads import run_then
-from tracelens.tui.widgets.bars import Ink, capacity_ruler, flow, muted, plain, stacked, wrapped
-from tracelens.tui.widgets.canvas import short
+from tracelens.tui.widgets.bars import plain, wrapped
 from tracelens.tui.widgets.drawing import Drawing
+from tracelens.tui.widgets.estimate_lines import estimate_lines, warning_lines
 from tracelens.tui.widgets.estimator_form import FIELDS, EstimatorForm
 from tracelens.tui.widgets.prompt import Prompt
 from tracelens.tui.widgets.responsive import titled
-from tracelens.tui.widgets.table import Column, Table
+from tracelens.tui.widgets.sheet_table import SheetTable
+from tracelens.tui.widgets.table import Table
 
-SEARCHED = ("tp", "cp", "pp", "micro_batch")
 _UNSPLIT: dict[str, Any] = {**dict.fromkeys(SEARCHED, 1), "global_batch": None}
-_VERDICTS = {
-    Verdict.FITS: ("fits", "$success"),
-    Verdict.RISKY: ("risky", "$warning"),
-    Verdict.TOO_LARGE: ("too large", "$error"),
-}
-_WIDTH_FOR_BASES = 120
 
 
-class Configurations(Table[Estimate]):
+class Configurations(SheetTable[Estimate]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "choose", "Use", tooltip="Put this row into the form")]
 
 
 class Estimator(Horizontal):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, recorded: RecordedSetup, peak: MemoryPeak | None) -> None:
         super().__init__()
-        self.form = EstimatorForm(setup, self._ask, id="form", classes="panel")
+        self._recorded, self._peak = recorded, peak
+        self.form = EstimatorForm(recorded.settings, self._ask, id="form", classes="panel")
         self._result = Drawing(id="estimate", classes="panel")
-        self._table = Configurations(self._columns(), id="configurations")
+        self._table = Configurations(sentences.configurations_sheet([]), id="configurations")
         self._typing = ""
         self._searched: tuple[Setup, int] | None = None
 
@@ -56,57 +54,59 @@ class Estimator(Horizontal):
     def on_mount(self) -> None:
         self.on_estimator_form_changed()
 
-    def _columns(self) -> list[Column[Estimate]]:
-        def mark(own: Estimate) -> Content:
-            same = all(getattr(own.setup, name) == self.form.values[name] for name in SEARCHED)
-            return plain("●" if same else " ", "$primary")
-
-        def row_bar(own: Estimate, width: int) -> Content:
-            return _bar(own.peak, own.setup.device.capacity_bytes, width)
-
-        return [
-            Column(" ", mark, spare=2),
-            Column("dp", lambda own: f"{own.setup.dp:,}", spare=1),
-            Column("tp", lambda own: f"{own.setup.tp}"),
-            Column("cp", lambda own: f"{own.setup.cp}", least=3),
-            Column("pp", lambda own: f"{own.setup.pp}"),
-            Column("micro", lambda own: f"{own.setup.micro_batch}"),
-            Column("bubble", lambda own: f"{own.setup.bubble:.0%}" if own.setup.pp > 1 else "-", spare=4),
-            Column("memory", lambda own: size(own.total_bytes), least=8),
-            Column("verdict", lambda own: plain(*_VERDICTS[own.verdict]), left=True, least=9),
-            Column("of the device", bar=row_bar, spare=5),
-        ]
-
     def on_estimator_form_changed(self) -> None:
-        values = self.form.values
+        settings = self.form.settings
+        if settings["model"] is None:
+            question = plain(sentences.unknown_model_sentence(self._recorded.parameters))
+            self._result.show(partial(wrapped, question))
+            self._list_none("They need a model.")
+            return
         try:
-            self._result.show(partial(_estimate_lines, estimate(Setup(**values))))
+            result = estimate(Setup(**settings))
+            self._result.show(partial(estimate_lines, result, self._remarks(result)))
         except TracelensError as conflict:
-            self._result.show(partial(_conflict_lines, str(conflict)))
+            self._result.show(partial(warning_lines, f"This cannot run: {conflict}."))
         try:
             # The search chooses these itself, so it still has answers while they conflict.
-            unsplit = Setup(**(values | _UNSPLIT))
+            unsplit = Setup(**(settings | _UNSPLIT))
         except TracelensError as conflict:
-            self._searched = None
-            self._list(None, [], f"None: {conflict}.")
+            self._list_none(f"None: {conflict}.")
             return
-        batch = values["global_batch"] or unsplit.gpus
+        batch = settings["global_batch"] or unsplit.gpus
         self._table.refresh()
         if self._searched != (unsplit, batch):
             self._searched = unsplit, batch
-            titled(self._table, "Configurations", "searching…")
+            self._table.border_subtitle = "searching…"
             run_then(self, partial(search, unsplit, batch), partial(self._list, self._searched), "search")
 
-    def _list(self, searched: tuple[Setup, int] | None, found: Sequence[Estimate], why_none: str = "") -> None:
+    def _remarks(self, result: Estimate) -> list[str]:
+        peak, untouched = self._peak, self.form.untouched
+        assumed = [FIELDS[name].label for name in self._recorded.unknown if name in untouched]
+        return [
+            *([sentences.measured_sentence(result, peak.allocated, peak.reserved)] if peak else []),
+            *sentences.estimate_remarks(result),
+            *([sentences.assumed_sentence(assumed)] if assumed else []),
+        ]
+
+    def _list_none(self, why: str) -> None:
+        self._searched = None
+        self._table.show_sheet(replace(sentences.configurations_sheet([]), empty=why))
+
+    def _list(self, searched: tuple[Setup, int], results: Sequence[Estimate]) -> None:
         if searched != self._searched:
             return
-        batch = f"global batch {searched[1]:,}" if searched else ""
-        fitting = sum(own.verdict is Verdict.FITS for own in found)
-        titled(
-            self._table, "Configurations, best first", f"{batch}: {fitting:,} of {len(found):,} fit" if found else ""
+        batch, sheet = f"global batch {searched[1]:,}", sentences.configurations_sheet(results)
+        fitting = sum(result.verdict is Verdict.FITS for result in results)
+        columns = [Column(" ", self._mark, "flag", spare=2), *sheet.columns]
+        self._table.show_sheet(
+            replace(sheet, columns=columns, empty=f"No split runs a {batch} on these GPUs."),
+            f"{batch}: {fitting:,} of {len(results):,} fit" if results else "",
         )
-        self._table.show(found, why_none or f"No split runs a {batch} on these GPUs.")
         self._table.move_to(0)
+
+    def _mark(self, row: Estimate) -> str:
+        settings = self.form.settings
+        return "●" if all(getattr(row.setup, name) == settings.get(name, 1) for name in SEARCHED) else " "
 
     def on_cursor_list_chosen(self, message: Table.Chosen) -> None:
         message.stop()
@@ -123,47 +123,3 @@ class Estimator(Horizontal):
                 self.form.change({self._typing: parse(text)})
             except TracelensError as error:
                 self.notify(plain(str(error)).plain, severity="error", markup=False)
-
-
-def _ink(term: Term) -> Ink:
-    return Ink(term.label, GROUP_GLYPHS[term.group], TERM_COLOURS[term.key])
-
-
-def _bar(stage: Stage, whole: float, width: int) -> Content:
-    return stacked(((_ink(term), term.bytes) for term in stage.terms), whole, width)
-
-
-def _conflict_lines(conflict: str, width: int) -> list[Content]:
-    return wrapped(plain(f"This cannot run: {conflict}.", "$warning"), width, plain("! ", "bold $warning"))
-
-
-def _estimate_lines(result: Estimate, width: int) -> list[Content]:
-    word, style = _VERDICTS[result.verdict]
-    capacity = result.setup.device.capacity_bytes
-    staged, whole = len(result.stages) > 1, short(size(capacity))
-    where = f", on the {result.peak.name} stage" if staged else ""
-    headline = Content.assemble(
-        (f"{word.capitalize()}: ", f"bold {style}"),
-        (size(result.total_bytes), "bold"),
-        f", {result.share:.1%} of {whole}{where}",
-    )
-    indent = len("first ") * staged
-    room = max(width - indent, len(whole) + 2)
-    cells = max(min(room - len(whole) - 1, int(room / result.share)), 1)
-    lines = wrapped(headline, width)
-    for stage in result.stages:
-        lines.append(muted(stage.name.ljust(indent) * staged) + _bar(stage, capacity / cells * room, room))
-    lines.append(capacity_ruler(SAFE_SHARE, whole, cells).pad_left(indent))
-    label = max(len(term.label) for term in result.peak.terms)
-    terms = [
-        Content.assemble(_ink(term)(), " ", muted(term.label.ljust(label)), f"{size(term.bytes):>9}")
-        for term in result.peak.terms
-    ]
-    if width >= _WIDTH_FOR_BASES:
-        for line, term in zip(terms, result.peak.terms, strict=True):
-            lines += wrapped(muted(term.basis), width, line + "   ")
-    else:
-        lines += flow(terms, width)
-    for warning in result.warnings:
-        lines += wrapped(plain(warning, "$warning"), width, plain("! ", "$warning"))
-    return lines

@@ -1,7 +1,7 @@
 """The estimator's settings. It uses only the arrows and Enter, so the app's own keys keep working."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, get_args
 
 from textual.binding import Binding, BindingType
@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.message import Message
 
 from tracelens.estimate import DEVICES, MODELS, Device, Setup, find_device, find_model
-from tracelens.estimate.setup import FSDP_SETTINGS, Checkpointing, Compile, Loss, Sharding
+from tracelens.estimate.setup import EXPERT_SETTINGS, FSDP_SETTINGS, Checkpointing, Compile, Loss, Optimizer, Sharding
 from tracelens.model.errors import TracelensError
 from tracelens.model.units import size
 from tracelens.tui.widgets.bars import MUTED, muted, plain, wrapped
@@ -24,6 +24,13 @@ def _whole_number(text: str) -> int:
         return int(text.replace(",", ""))
     except ValueError:
         raise TracelensError(f"{text}: is not a whole number") from None
+
+
+def _decimal(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise TracelensError(f"{text}: is not a number") from None
 
 
 def _powers(first: int, last: int) -> list[int]:
@@ -48,7 +55,13 @@ def _choice(label: str, choices: Sequence[Any], text: Callable[[Any], str] = str
 
 
 FIELDS = {
-    "model": Field("model", list(MODELS.values()), lambda model: model.name, find_model, "preset or config.json"),
+    "model": Field(
+        "model",
+        list(MODELS.values()),
+        lambda model: model.name if model else "unknown",
+        find_model,
+        "preset or config.json",
+    ),
     "device": Field("device", list(DEVICES.values()), _device, find_device, "preset, or 48GiB"),
     "gpus": Field("GPUs", _powers(0, 15)),
     "seq_len": Field("sequence", _powers(8, 20), "{:,} tokens".format),
@@ -56,6 +69,8 @@ FIELDS = {
     "tp": Field("tensor, tp", _powers(0, 5)),
     "cp": Field("context, cp", _powers(0, 7)),
     "pp": Field("pipeline, pp", _powers(0, 6)),
+    "ep": Field("expert, ep", _powers(0, 8)),
+    "routing_imbalance": Field("routing", (1, 1.25, 1.5, 2, 4), "{:g} × the mean".format, _decimal, "such as 1.5"),
     "micro_batch": Field("micro-batch", _powers(0, 8)),
     "sharding": _choice("sharding", get_args(Sharding), {"fsdp": "FSDP", "zero1": "ZeRO-1"}.__getitem__),
     "replicate": Field("HSDP replicas", _powers(0, 10)),
@@ -67,7 +82,13 @@ FIELDS = {
     "reshard_after_forward": _choice(
         "reshard", (None, True, False), {None: "auto", True: "after forward", False: "never"}.__getitem__
     ),
+    "optimizer": _choice("optimizer", get_args(Optimizer)),
+    "lora_rank": Field("LoRA", [None, *_powers(2, 9)], lambda rank: "none" if rank is None else f"rank {rank:,}"),
+    "frozen_layers": Field("frozen layers", [0, *_powers(0, 7)]),
+    "offload": _choice("CPU offload", (False, True), {False: "no", True: "yes"}.__getitem__),
+    "virtual_stages": Field("interleaving", range(1, 9), "{:,} a rank".format),
 }
+_DEFAULTS = {field.name: field.default for field in fields(Setup)} | {"model": None}
 MEANINGS = {
     "model": "Enter takes a preset's name or the path of a Hugging Face config.json.",
     "device": "Enter takes a preset's name or a size.",
@@ -77,6 +98,8 @@ MEANINGS = {
     "tp": "Splits each layer's matrices, with sequence parallelism.",
     "cp": "Splits each sequence.",
     "pp": "Stages, with the 1F1B schedule.",
+    "ep": "Spreads the experts over ranks of the data, context and tensor degrees.",
+    "routing_imbalance": "The tokens that the fullest expert-parallel GPU receives.",
     "micro_batch": "Sequences in one forward pass.",
     "sharding": "ZeRO-1 shards only the optimizer's states.",
     "replicate": "Copies of the sharded model.",
@@ -86,6 +109,11 @@ MEANINGS = {
     "bucket_mb": "Gathered parameters in one bucket.",
     "prefetch": "Buckets gathered ahead of the one in use.",
     "reshard_after_forward": "Frees gathered parameters until backward. Auto does, except for FSDP2 in a pipeline.",
+    "optimizer": "It sets the size of the optimizer's states.",
+    "lora_rank": "Trains only adapters on each block's matrices.",
+    "frozen_layers": "The first blocks, and with them the embedding.",
+    "offload": "Keeps sharded parameters, gradients and optimizer states on the host.",
+    "virtual_stages": "Stages on each pipeline rank. Above 1 is interleaved 1F1B.",
 }
 
 
@@ -102,15 +130,29 @@ class EstimatorForm(CursorList):
     class Changed(Message):
         pass
 
-    def __init__(self, setup: Setup, ask: Callable[[str], None], *, id: str, classes: str) -> None:
+    def __init__(self, recorded: Mapping[str, Any], ask: Callable[[str], None], *, id: str, classes: str) -> None:
         super().__init__(id=id, classes=classes)
-        self.values: dict[str, Any] = {name: getattr(setup, name) for name in FIELDS}
+        self.values: dict[str, Any] = {name: recorded.get(name, _DEFAULTS[name]) for name in FIELDS}
         self._ask = ask
         self._first = dict(self.values)
 
     @property
     def _names(self) -> list[str]:
-        return [name for name in FIELDS if self.values["sharding"] == "fsdp" or name not in FSDP_SETTINGS]
+        model = self.values["model"]
+        hidden = (
+            *(() if self.values["sharding"] == "fsdp" else FSDP_SETTINGS),
+            *(() if model and model.experts else EXPERT_SETTINGS),
+        )
+        return [name for name in FIELDS if name not in hidden]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Of the rows that are shown."""
+        return {name: self.values[name] for name in self._names}
+
+    @property
+    def untouched(self) -> set[str]:
+        return {name for name, value in self.values.items() if value == self._first[name]}
 
     @property
     def row_count(self) -> int:
@@ -140,9 +182,9 @@ class EstimatorForm(CursorList):
         name = self._names[self.cursor]
         value = self.values[name]
         choices = list(FIELDS[name].choices)
-        choices += [own for own in dict.fromkeys((self._first[name], value)) if own not in choices]
-        if FIELDS[name].parse is _whole_number:
-            choices.sort(key=lambda own: -1 if own is None else own)
+        choices += [typed for typed in dict.fromkeys((self._first[name], value)) if typed not in choices]
+        if FIELDS[name].parse in (_whole_number, _decimal):
+            choices.sort(key=lambda choice: -1 if choice is None else choice)
             at = max(min(choices.index(value) + by, len(choices) - 1), 0)
         else:
             at = (choices.index(value) + by) % len(choices)
