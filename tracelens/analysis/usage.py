@@ -19,8 +19,10 @@ _LENGTH = pl.col("end") - pl.col("start")
 
 def usage_table(run: Run, typical: Typical, stated_peak: float | None) -> pl.DataFrame:
     """KEYS; the sums time, kernels, ops, flops and counted (time); peak; and rank, start and end of the longest."""
-    work = typical.of_ranks(run.work).filter(
-        pl.col("step").is_in(list(typical.weights)), pl.col("role").is_in([Role.COMPUTE, Role.PACK, Role.COPY])
+    work = run.work.drop("reason", "stream", "launch", "shape", "collective").filter(
+        pl.col("rank").is_in(typical.ranks),
+        pl.col("step").is_in(list(typical.weights)),
+        pl.col("role").is_in([Role.COMPUTE, Role.PACK, Role.COPY]),
     )
     call = ("rank", "step", pl.col("op_call").fill_null(-1 - pl.col("ordinal")))
     work = work.with_columns(
@@ -52,7 +54,8 @@ def usage_table(run: Run, typical: Typical, stated_peak: float | None) -> pl.Dat
 def exposed_by_module(run: Run, collectives: pl.DataFrame, typical: Typical) -> pl.DataFrame:
     """module and exposed. A collective belongs to its first parameter's module, or else to the one that ran last."""
     rows = typical.weigh(typical.of_ranks(collectives), "exposed").filter(pl.col("exposed") > 0).sort("start")
-    ran = run.work.filter(pl.col("step").is_in(list(typical.weights)), role=Role.COMPUTE).sort("start")
+    ran = run.work["rank", "start", "module", "step", "role"]
+    ran = ran.filter(pl.col("step").is_in(list(typical.weights)), role=Role.COMPUTE).sort("start")
     rows = rows.join_asof(ran.select("rank", "start", ran="module"), on="start", by="rank", check_sortedness=False)
     blocks = _mapped(rows["parameters"].list.first(), lambda name: block_of(name.rpartition(".")[0] or name), pl.String)
     ran_last = pl.when(pl.col("phase") == Phase.OPTIMIZER).then(pl.lit(OPTIMIZER)).otherwise(_or_none("ran"))

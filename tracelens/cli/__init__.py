@@ -1,5 +1,6 @@
 """The `tracelens` command."""
 
+import copy
 import gc
 import os
 import sys
@@ -66,12 +67,23 @@ def _options(
     """Find out why FSDP training is slow, and what to change, from PyTorch profiler traces."""
 
 
+def _narrowed_to(words: list[str]) -> typer.Typer:
+    """The app with only the command that is asked for. Setting up the others' options would slow every start."""
+    narrowed = copy.copy(app)
+    narrowed.registered_commands = [
+        command
+        for command in app.registered_commands
+        if command.callback and [command.name or command.callback.__name__.replace("_", "-")] == words
+    ]
+    return narrowed if narrowed.registered_commands else app
+
+
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, and starting its threads takes time
     gc.set_threshold(50_000)  # imports and decoding make many objects and no cycles
     with guarded_output(), unwinding_on_signals():
         try:
-            app(prog_name="tracelens")
+            _narrowed_to(sys.argv[1:2])(prog_name="tracelens")
         except TracelensError as error:
             print(f"tracelens: {printable(str(error))}", file=sys.stderr)
             sys.exit(2)

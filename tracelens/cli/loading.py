@@ -1,5 +1,6 @@
 """The options of every command that reads traces, and loading with a progress bar."""
 
+import gc
 import inspect
 import math
 import re
@@ -117,8 +118,11 @@ def reads_traces(*extras: str) -> Callable[[Command], Command]:
 
 
 def _with_progress(paths: Sequence[str], options: dict[str, Any]) -> "Diagnosis":
+    gc.disable()  # importing makes no garbage, and is quicker without the search for it
     from tracelens.advice.opening import open_run
 
+    gc.freeze()
+    gc.enable()
     if not sys.stderr.isatty():
         return open_run(paths, lambda done, total: None, None, **options)
     from rich.console import Console
