@@ -83,7 +83,7 @@ class Occupancy:
 
     @cached_property
     def busy(self) -> Intervals:
-        return self.compute | self.exposed | self.exposed_copy
+        return self.compute | (self.exposed | self.exposed_copy)
 
     def times(self, starts: ArrayLike | pl.Series, ends: ArrayLike | pl.Series) -> pl.DataFrame:
         """TIMES for each window."""

@@ -77,8 +77,10 @@ class _Table:
             self._columns.setdefault(name, (values.dtype, bytearray()))[1].extend(values.data)
         self.height += len(values)
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {name: np.frombuffer(data, dtype) for name, (dtype, data) in self._columns.items()}
+    def release(self) -> dict[str, NDArray[Any]]:
+        """Handed over for good, so that each column is freed when its last user drops it."""
+        columns, self._columns = self._columns, {}
+        return {name: np.frombuffer(data, dtype) for name, (dtype, data) in columns.items()}
 
 
 class Columns:
@@ -120,7 +122,7 @@ class Columns:
     def spans(self, base: int) -> pl.DataFrame:
         if not self._spans.height:
             return EVENT_SCHEMA.to_frame()
-        columns = self._spans.arrays()
+        columns = self._spans.release()
         start, end = columns["start"], columns["end"]
         # Kineto writes 0 for a time that it lost, but a script may also have moved a whole trace to start at 0.
         starts_at_zero = start.min(initial=_SECOND, where=start > 0) < _SECOND or start.max() <= 0
@@ -147,7 +149,7 @@ class Columns:
         schema = pl.Schema({**MEMORY_EVENT_SCHEMA, "pid": pl.Int64()})
         if not self._memory.height:
             return schema.to_frame()
-        frame = pl.DataFrame(self._memory.arrays(), schema=schema).filter(pl.col("time") > 0)
+        frame = pl.DataFrame(self._memory.release(), schema=schema).filter(pl.col("time") > 0)
         return frame.with_columns(pl.col("time") + base, pl.col("allocated", "reserved").replace(NO_ID, None))
 
     def _add_spans(self, batch: Batch[Event], rows: Integers, category: NDArray[np.uint8]) -> None:

@@ -70,7 +70,7 @@ class Cursor:
 
     def value_size(self) -> int | None:
         """Bytes up to whatever follows the JSON value here; None if it is not valid."""
-        for size in (_NEAR, MAX_VALUE // 32, MAX_VALUE):
+        for size in (_NEAR, 32 * _NEAR, MAX_VALUE // 32, MAX_VALUE):
             more = self.fill(size)
             try:
                 _ANY_VALUE.decode(memoryview(self.text)[:size])

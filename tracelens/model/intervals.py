@@ -26,12 +26,14 @@ class Intervals:
     @classmethod
     def union(cls, starts: ArrayLike | pl.Series, ends: ArrayLike | pl.Series) -> Self:
         first, last = ints(starts), ints(ends)
-        kept = last > first
-        first, last = first[kept], last[kept]
+        if not (kept := last > first).all():
+            first, last = first[kept], last[kept]
         if not len(first):
             return cls(first, last)
-        order = np.argsort(first, kind="stable")
-        first, reach = first[order], np.maximum.accumulate(last[order])
+        if (first[1:] < first[:-1]).any():
+            order = np.argsort(first, kind="stable")
+            first, last = first[order], last[order]
+        reach = np.maximum.accumulate(last)
         apart = first[1:] > reach[:-1]
         return cls(first[np.concatenate(([True], apart))], reach[np.concatenate((apart, [True]))])
 

@@ -23,17 +23,11 @@ NO_THREAD = -(2**62)
 
 def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
     """Kernels, copies and memsets in time order, each with its launch and its role."""
-    launches = (
-        trace.of(Category.API, columns=("correlation", "start", "end", "tid"))
-        .select("correlation", launch="start", launch_end="end", thread="tid")
-        .filter(pl.col("correlation") != NO_ID)
-        .sort("launch")
-        .unique("correlation", keep="first")
-    )
+    rows = trace.in_time_order(trace.is_of(Category.KERNEL, Category.MEMCPY, Category.MEMSET))
+    launches = trace.events["start", "end", "tid"][rows_at(_launch_rows(trace, rows))]
     work = (
-        trace.of(Category.KERNEL, Category.MEMCPY, Category.MEMSET)
-        .join(launches, on="correlation", how="left")
-        .sort("start", "ordinal")
+        trace.events[rows_at(rows)]
+        .hstack(launches.rename({"start": "launch", "end": "launch_end", "tid": "thread"}))
         .rename({"tid": "stream"})
         .with_columns(
             replayed=pl.col("correlation").is_in(trace.api(names.GRAPH_LAUNCH)["correlation"].implode())
@@ -51,6 +45,15 @@ def device_work(trace: Trace, comm_patterns: Sequence[str]) -> pl.DataFrame:
         op_call=or_null(callers),
         shape=shape,
     )
+
+
+def _launch_rows(trace: Trace, rows: Ints) -> Ints:
+    """The earliest call with each row's correlation, or NONE. A join would take several times the memory."""
+    correlation = ints(trace.events["correlation"])
+    calls = trace.in_time_order(trace.is_of(Category.API) & (correlation != NO_ID))
+    calls = calls[np.argsort(correlation[calls], kind="stable")]
+    nearest = take(calls, np.searchsorted(correlation[calls], correlation[rows]), NONE)
+    return np.where(correlation[nearest] == correlation[rows], nearest, NONE)
 
 
 def launch_anchors(work: pl.DataFrame) -> pl.DataFrame:

@@ -27,10 +27,11 @@ def with_true_nesting(events: RankEvents) -> tuple[RankEvents, Trace]:
     trace = Trace(events)
     if not (events.events["category"] == Category.API).any():
         return events, trace
-    for mend in (_with_calls_in_their_ops, _with_spans_closed):
-        if (mended := mend(events, trace)) is not events:
-            events, trace = mended, Trace(mended)
-    return events, trace
+    events = _with_calls_in_their_ops(events, trace)
+    events = replace(events, events=events.events.drop("external"))  # nothing else needs it, and it is large
+    trace = Trace(events)
+    closed = _with_spans_closed(events, trace)
+    return closed, trace if closed is events else Trace(closed)
 
 
 def _launches(trace: Trace) -> pl.DataFrame:

@@ -40,7 +40,7 @@ class Nest:
 
     @cached_property
     def parents(self) -> Ints:
-        parents = np.arange(len(self)) - 1
+        parents = np.arange(-1, len(self) - 1)
         parents[1:][self.tids[1:] != self.tids[:-1]] = NONE
         return self._climb(parents, self.ends, parents)
 
@@ -107,20 +107,24 @@ class Trace:
         return self._matches[pattern]
 
     def is_named(self, events: pl.DataFrame, pattern: str) -> NDArray[np.bool_]:
-        return self.matches(pattern)[events["name_id"].to_numpy()]
+        return np.asarray(self.matches(pattern)[events["name_id"].to_numpy()])
 
     def of(self, *categories: Category, columns: Sequence[str] = ()) -> pl.DataFrame:
         return (self.events[columns] if columns else self.events).filter(pl.Series(self.is_of(*categories)))
 
     def is_of(self, *categories: Category) -> NDArray[np.bool_]:
-        return reduce(np.logical_or, (self._categories == category.value for category in categories))
+        return np.asarray(reduce(np.logical_or, (self._categories == category.value for category in categories)))
 
     def _named(self, pattern: str, among: NDArray[np.bool_]) -> pl.DataFrame:
         names = self.matches(pattern)
         if not names.any():
             return self.events.slice(0, 0)
-        rows = np.flatnonzero(among & names.take(self._name_ids))
-        return self.events[rows_at(rows[np.argsort(ints(self.events["start"])[rows], kind="stable")])]
+        return self.events[rows_at(self.in_time_order(among & names[self._name_ids]))]
+
+    def in_time_order(self, chosen: NDArray[np.bool_]) -> Ints:
+        """The chosen rows. Those that start together keep the file's order."""
+        rows = np.flatnonzero(chosen)
+        return rows[np.argsort(ints(self.events["start"])[rows], kind="stable")]
 
     def host(self, pattern: str) -> pl.DataFrame:
         """Ops and annotations by name, in time order."""
