@@ -17,7 +17,7 @@ CLOCK_SLACK = 20_000  # ns
 
 def missing_kernels(trace: Trace, work: pl.DataFrame, truncated: bool) -> tuple[Ints, Intervals]:
     """The times of launches that have no kernel, and the stretches of device time that are lost with them."""
-    launches = trace.api(names.LAUNCH)
+    launches = trace.api(names.LAUNCH)["correlation", "start", "end"]
     ran = launches.join(
         work.group_by("correlation").agg(began=pl.col("start").min(), ended=pl.col("end").max()),
         on="correlation",
