@@ -26,7 +26,7 @@ from tracelens.tui.app import TracelensApp
 
 async def visit():
     async with TracelensApp([sys.argv[1]]).run_test() as pilot:
-        for key in "1234567":
+        for key in "123456789":
             await pilot.app.workers.wait_for_complete()
             await pilot.press(key)
 

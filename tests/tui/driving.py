@@ -29,7 +29,8 @@ async def settle(pilot):
         while _is_busy(pilot.app):
             while _is_busy(pilot.app):
                 await asyncio.sleep(0.02)
-            await pilot.pause()
+            await pilot.pause()  # delivers the result
+            await pilot.pause()  # lays out what it changed, which on a busy machine the first does not reach
 
 
 async def press(pilot, *keys):

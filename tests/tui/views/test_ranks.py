@@ -17,7 +17,7 @@ async def test_it_opens_on_the_straggler_and_shows_the_clock_offset(faulty, jump
         assert "rank 2, step 1" in text
         assert "Python GC" in text
         assert "step 2*" in text
-        assert re.search(r"! 2 .* 25\.0 ms", text)
+        assert re.search(r" 2 +late .* 25\.0 ms", text)
 
         await press(pilot, "right", "down", "m", "enter")
         assert "Peer wait, by rank and step" in screen_text(pilot.app)

@@ -130,7 +130,7 @@ class RanksView(ResponsiveView):
         run = self.analysis.run
         if len(run.ranks) == 1:
             text = (
-                "With one rank, these cannot be knlate: who is late, how much of a collective is waiting for peers, "
+                "With one rank, these cannot be known: who is late, how much of a collective is waiting for peers, "
                 "and clock offsets. Transfer times are upper bounds. Record every rank into one folder."
                 if run.world_size > 1 or len(run.collectives)
                 else "This is one rank with no collectives, so nobody waits for anybody."

@@ -14,7 +14,7 @@ from tracelens.tui.widgets.cursor_list import CursorList
 T = TypeVar("T")
 
 GAP, WIDEST_GAP = 2, 6
-MEASURED_ROWS = 200
+MEASURED_WHOLE, SAMPLED_ROWS = 200, 64  # of a longer table, only a sample sets the columns' widths
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Table(CursorList, Generic[T]):
     def show(self, rows: Rows[T], empty: str = "") -> None:
         """`empty` is said when there are no rows."""
         self.rows, self._empty, self._layouts = rows, empty, {}
-        sample = [rows[at] for at in range(len(rows) - 1, -1, -(len(rows) // MEASURED_ROWS + 1))]
+        stride = 1 if len(rows) <= MEASURED_WHOLE else len(rows) // SAMPLED_ROWS + 1
+        sample = [rows[at] for at in range(len(rows) - 1, -1, -stride)]
         self._wanted = [
             max(column.least, len(self._title(column)), *(_text(column, row).cell_length for row in sample))
             for column in self.columns
