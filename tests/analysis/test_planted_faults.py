@@ -21,11 +21,15 @@ from tracelens.whatif import Edit
 MS = 1e6
 
 
+def small(**settings):
+    return Job(**{"layers": 4} | settings)
+
+
 def faulty(*faults, **settings):
-    return Job(faults=faults, **settings)
+    return small(faults=faults, **settings)
 
 
-@pytest.mark.parametrize("job", [Job(), Job(seed=1, ranks=8, replicate=2), Job(seed=2, read_loss=False)])
+@pytest.mark.parametrize("job", [small(), small(seed=1, ranks=8, replicate=2), Job(seed=2, read_loss=False)])
 def test_a_clean_run_raises_nothing(synthetic, job):
     truth, diagnosis = synthetic(job)
     analysis = diagnosis.analysis
@@ -71,7 +75,7 @@ def test_a_different_rank_each_step(synthetic):
 
 @pytest.mark.parametrize("late", ["gather", "compute"])
 def test_a_late_launch(synthetic, late):
-    _, clean = synthetic(Job())
+    _, clean = synthetic(small())
     truth, diagnosis = synthetic(faulty(LateLaunch(late=late, delay_ms=6)))
     analysis = diagnosis.analysis
     assert "late_launch" not in clean.analysis.causes
@@ -137,7 +141,7 @@ def test_memory(synthetic):
 
 
 def test_one_rank_says_what_it_cannot_know(synthetic, diagnosed):
-    truth, _ = synthetic(replace(Job(), faults=(LateRank(2, "data_loading"),)))
+    truth, _ = synthetic(faulty(LateRank(2, "data_loading")))
     diagnosis = diagnosed(truth.paths[0])
     assert diagnosis.stragglers == []
     assert diagnosis.analysis.buckets["transfer_is_bound"].all()
@@ -147,7 +151,7 @@ def test_one_rank_says_what_it_cannot_know(synthetic, diagnosed):
 
 
 def test_ranks_that_are_late_together_share_one_cost(synthetic):
-    truth, diagnosis = synthetic(faulty(SlowRank(2), SlowRank(3), ranks=6, ranks_per_host=2, layers=4))
+    truth, diagnosis = synthetic(faulty(SlowRank(2), SlowRank(3), ranks=6, ranks_per_host=2))
     assert {own.together for own in diagnosis.stragglers} == {(2, 3)}
     top = diagnosis.recommendations[0]
     assert diagnosis.stragglers[0].sharing == ", shared by 2 ranks"
@@ -156,14 +160,15 @@ def test_ranks_that_are_late_together_share_one_cost(synthetic):
 
 
 def test_an_allocator_retry_in_one_step_is_found_and_allows_no_more_memory(synthetic):
-    truth, diagnosis = synthetic(faulty(AllocatorRetry(step=2, rank=None, delay_ms=100), prefetch=0, layers=4, steps=5))
-    top = diagnosis.recommendations[0]
-    assert (top.kind, top.gain) == ("allocator_retry", pytest.approx(truth.faults[0].cost_ns, rel=0.05))
-    assert all(own.extra_memory <= 0 for own in diagnosis.recommendations[1:] if own.fits)
+    truth, diagnosis = synthetic(faulty(AllocatorRetry(step=2, rank=None, delay_ms=100), prefetch=0, steps=5))
+    *lasting, retry = diagnosis.recommendations  # what happens in few steps comes last
+    assert (retry.kind, retry.occasional) == ("allocator_retry", True)
+    assert retry.gain == pytest.approx(truth.faults[0].cost_ns, rel=0.05)
+    assert all(change.extra_memory <= 0 for change in lasting if change.fits)
     assert "Some steps are much slower" in str(diagnosis.verdict)
 
 
 def test_with_ranks_missing_a_gain_may_be_nothing_and_no_run_is_called_tuned(synthetic, diagnosed):
-    slow, clean = (diagnosed(synthetic(job)[0].paths[0]) for job in (faulty(TinyBuckets(), prefetch=0), Job()))
+    slow, clean = (diagnosed(synthetic(job)[0].paths[0]) for job in (faulty(TinyBuckets(), prefetch=0), small()))
     assert slow.recommendations[0].gain_range[0] == 0 < slow.recommendations[0].gain
     assert not clean.tuned
