@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import msgspec
+import polars as pl
 import pytest
 
 from tracelens.advice.budget import BLIND_BUDGET, memory_budget
@@ -10,6 +11,7 @@ from tracelens.analysis import Analysis
 from tracelens.estimate import MODELS
 from tracelens.estimate.captured_shape import Parameter, captured_parameters, shape_of
 from tracelens.estimate.recorded import _preset_reducing, recorded_setup
+from tracelens.model.terms import Flavour
 from tracelens.pipeline import load
 
 GIB = 2**30
@@ -20,10 +22,11 @@ def run(fixtures):
     return load(str(fixtures / "traces" / "unbucketed"))
 
 
-def as_if_on_a_gpu(run, capacity):
-    """Synthetic: the same recording, with a device's properties."""
+def as_if_on_a_gpu(run, capacity, dtype="bf16", flavour=Flavour.FSDP2):
+    """Synthetic: the same recording, with a device's properties, another precision and another flavour."""
     info = msgspec.structs.replace(run.first.info, on_cpu=False, device="NVIDIA H100", capacity_bytes=capacity)
-    return Analysis(replace(run, ranks=run.ranks | {0: replace(run.first, info=info)}))
+    work = run.first.work.with_columns(dtype=pl.lit(dtype, pl.Categorical))
+    return Analysis(replace(run, flavour=flavour, ranks=run.ranks | {0: replace(run.first, info=info, work=work)}))
 
 
 def test_a_captured_run_gives_its_model_mesh_and_tokens(run):
@@ -34,6 +37,7 @@ def test_a_captured_run_gives_its_model_mesh_and_tokens(run):
     expected = {"gpus": 2, "compile": "whole", "checkpointing": "none", "seq_len": 512}
     assert expected.items() <= recorded.settings.items()
     assert recorded.unknown == ["device", "loss"] and recorded.estimate is None
+    assert recorded.full_precision
 
 
 @pytest.mark.parametrize(
@@ -73,6 +77,11 @@ def test_without_memory_events_the_budget_is_what_the_estimate_leaves(run):
     assert "estimated peak" in budget.reason and budget.peak is None
 
 
-def test_an_estimate_that_leaves_no_room_is_not_used(run):
-    budget = memory_budget(as_if_on_a_gpu(run, 2**20), None)
-    assert 0 < budget.extra < BLIND_BUDGET and "a small default" in budget.reason
+@pytest.mark.parametrize(
+    ("capacity", "changes"),
+    [(2**20, {}), (80 * GIB, {"dtype": "fp32"}), (80 * GIB, {"flavour": Flavour.SIMPLE_FSDP})],
+    ids=["no room", "fp32", "warned of"],
+)
+def test_an_estimate_that_cannot_be_relied_on_is_not_used(run, capacity, changes):
+    budget = memory_budget(as_if_on_a_gpu(run, capacity, **changes), None)
+    assert 0 < budget.extra <= BLIND_BUDGET and "a small default" in budget.reason

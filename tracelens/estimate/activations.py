@@ -47,7 +47,8 @@ class BlockActivations:
         dense = self.saved + BF16 * wide_gradients * self._dense_width / tp
         if self.experts is None:
             return max(dense, self.kept) + passing
-        combining = self._copies * (2 * FP32 if not self.compiled else BF16) * model.hidden
+        # Eager code forms the gradients of the outputs and of their scores from three fp32 tensors.
+        combining = self._copies * (BF16 if self.compiled else 3 * FP32) * model.hidden
         in_experts = self._received * BF16 * wide_gradients * self._expert_width - self._copies * self._combined
         return max(dense, self.saved + combining, self.saved + in_experts, self.kept) + passing
 

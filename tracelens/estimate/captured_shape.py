@@ -57,7 +57,7 @@ def _dense(parameters: list[Parameter]) -> Iterator[ModelShape]:
         if head_dim > 0 and widths & {kv, query + 2 * kv}:
             with suppress(TracelensError):
                 yield ModelShape(
-                    name="the recorded model",
+                    name="as recorded",
                     layers=len(blocks),
                     hidden=hidden,
                     ffn=ffn,

@@ -42,6 +42,10 @@ def _parse(text: bytes) -> dict[str, Any]:
             config = json.loads(text)  # unlike orjson, it takes byte order marks, UTF-16 and NaN
         except UnicodeDecodeError:
             config = json.loads(text.decode(errors="replace"))  # the keys that matter are ASCII
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()
+        cause = f"line {error.lineno}, {line!r:.60}: {error.msg}" if error.doc.strip() else "it is empty"
+        raise TracelensError(f"is not JSON ({cause})") from error
     except (ValueError, RecursionError) as error:
         raise TracelensError(f"is not JSON ({error})") from error
     if not isinstance(config, dict):

@@ -35,6 +35,7 @@ _NEEDED = ("model", "device", "compile", "seq_len", "checkpointing")
 class RecordedSetup:
     settings: Mapping[str, Any]  # fields of Setup; what the trace does not show is absent
     parameters: int | None  # whose gradients one rank reduces
+    full_precision: bool  # most of its matmul work is in fp32
 
     @property
     def unknown(self) -> list[str]:
@@ -43,9 +44,10 @@ class RecordedSetup:
 
     @property
     def estimate(self) -> Estimate | None:
-        """Only if nothing but the loss is unknown. That is taken to be eager, which needs most."""
-        setup = valid_setup(**self.settings) if self.unknown == ["loss"] else None
-        return estimate(setup) if setup else None
+        """Only if it can be relied on: nothing but the loss is unknown, and nothing is warned of."""
+        setup = valid_setup(**self.settings) if self.unknown == ["loss"] and not self.full_precision else None
+        result = estimate(setup) if setup else None
+        return result if result and not result.warnings else None
 
 
 def recorded_setup(analysis: Analysis) -> RecordedSetup:
@@ -73,7 +75,8 @@ def recorded_setup(analysis: Analysis) -> RecordedSetup:
         settings["seq_len"] = tokens_per_step // data_parallel // micro_batches
     elif model and "pp" not in settings and (tokens := _tokens_from_flops(work, model, settings.get("tp", 1))):
         settings["seq_len"] = round(tokens * settings.get("cp", 1) / micro_batches)
-    return RecordedSetup(settings, parameters)
+    full_precision = 2 * float(work.filter(dtype="fp32")["flops"].sum()) > float(work["flops"].sum())
+    return RecordedSetup(settings, parameters, full_precision)
 
 
 def _mesh(analysis: Analysis) -> dict[str, int]:

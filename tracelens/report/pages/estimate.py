@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tracelens.estimate import SAFE_SHARE, Estimate, Remedy, Setup, Stage, Term, Verdict
 from tracelens.estimate.choices import SEARCHED
 from tracelens.estimate.result import TERM_KEYS, Group
-from tracelens.model.units import GIB, count
+from tracelens.model.units import GIB, count, size
 from tracelens.report import palette
 from tracelens.report.blocks import Heading, Lead, Page, Paragraph, Part, Partition, page
 from tracelens.report.sheets import Bar, Column, Line, Sheet, line, numbers, sheet
@@ -18,6 +18,7 @@ GROUP_MARKS: dict[Group, palette.Mark] = {
 }
 _FREE = palette.IDLE._replace(label="free", glyph="·")
 VERDICT_WORDS = {Verdict.FITS: "fits", Verdict.RISKY: "risky", Verdict.TOO_LARGE: "too large"}
+FULL_PRECISION = "The run computes in fp32, and the estimate is for bf16, which needs less."
 _TONES = {Verdict.FITS: "better", Verdict.RISKY: "", Verdict.TOO_LARGE: "worse"}
 _COMPILE = {"none": "eager FSDP2", "blocks": "FSDP2, compiled blocks", "whole": "SimpleFSDP"}
 
@@ -52,7 +53,7 @@ def search_page(setup: Setup, results: Sequence[Estimate], top: int) -> Page:
         Paragraph(
             " · ".join((f"global batch {best.setup.global_batch:,} × {setup.seq_len:,} tokens", *_method(setup)))
         ),
-        Lead(f"{lead[best.verdict]}: {flags}, an estimated {_gib(best.total_bytes)} GiB a GPU."),
+        Lead(f"{lead[best.verdict]}: {flags}, an estimated {size(best.total_bytes)} a GPU."),
         configurations_sheet(shown),
         Paragraph(f"{count(len(results), 'setting')}: {tally}.{rest}"),
         _rule(setup),
@@ -61,30 +62,29 @@ def search_page(setup: Setup, results: Sequence[Estimate], top: int) -> Page:
 
 def verdict_sentence(result: Estimate) -> str:
     where = "a GPU" if result.setup.pp == 1 else f"a GPU on the {result.peak.name} stage"
-    amount = f"an estimated {_gib(result.total_bytes)} GiB {where}"
+    amount = f"an estimated {size(result.total_bytes)} {where}"
     return f"{VERDICT_WORDS[result.verdict].capitalize()}: {amount}, {_used(result)} of {_capacity(result.setup)}."
 
 
 def estimate_remarks(result: Estimate) -> list[str]:
     setup, remarks = result.setup, []
     if setup.sharding == "fsdp":
-        remarks.append(f"Tensors take up to {_gib(result.allocated_bytes)} GiB of it.")
+        remarks.append(f"Tensors take up to {size(result.allocated_bytes)} of it.")
     if setup.ep > 1:
         remarks.append(
             f"The fullest GPU is taken to receive {setup.routing_imbalance:g} times the mean of routed tokens."
         )
     if result.host_bytes:
-        remarks.append(f"The host holds {_gib(result.host_bytes)} GiB for each GPU.")
+        remarks.append(f"The host holds {size(result.host_bytes)} for each GPU.")
     return remarks
 
 
 def measured_sentence(result: Estimate, allocated: int, reserved: int | None) -> str:
     """The recorded run's peak, beside the estimate of a setup that may be another."""
-    amounts = f"{_gib(allocated)} GiB allocated" + (f" and {_gib(reserved)} GiB reserved" if reserved else "")
-    if allocated <= 0:
+    amounts = f"{size(allocated)} allocated" + (f" and {size(reserved)} reserved" if reserved else "")
+    if not reserved:  # the host's allocator, which counts only what was allocated during the recording
         return f"The recorded run peaked at {amounts}."
-    ratio = result.total_bytes / reserved if reserved else result.allocated_bytes / allocated
-    return f"The recorded run peaked at {amounts}; this estimate is {ratio:,.0%} of that."
+    return f"The recorded run peaked at {amounts}; this estimate is {result.total_bytes / reserved:,.0%} of the latter."
 
 
 def assumed_sentence(settings: Sequence[str]) -> str:
@@ -109,7 +109,7 @@ def configurations_sheet(results: Sequence[Estimate]) -> Sheet[Estimate]:
             Column("micro", lambda row: f"{row.setup.micro_batch:,}"),
             Column("per step", lambda row: f"{row.setup.micro_batches:,}", spare=4),
             Column("bubble", lambda row: f"{row.setup.bubble:.0%}" if row.setup.pp > 1 else "-", spare=3),
-            Column("GiB", lambda row: _gib(row.total_bytes)),
+            Column("memory", lambda row: size(row.total_bytes)),
             Column("used", _used, spare=2),
             Column("verdict", lambda row: VERDICT_WORDS[row.verdict], "text"),
         ],
@@ -128,7 +128,7 @@ def _device_partition(result: Estimate) -> Partition:
     """Shares are of the device, so they pass 100% where it is too small."""
     capacity = result.setup.device.capacity_bytes
     shares = [*_bar(result.peak, capacity), (_FREE, 1 - result.share)]
-    parts = [Part(mark, f"{_gib(share * capacity)} GiB", share) for mark, share in shares if share > 0]
+    parts = [Part(mark, size(share * capacity), share) for mark, share in shares if share > 0]
     return Partition(parts, width=1 / max(result.share, 1))
 
 
@@ -155,8 +155,8 @@ def _remedies_sheet(remedies: Sequence[Remedy]) -> Sheet[Line]:
     return sheet("It fits with any one of these", [("change", "text"), *numbers("GiB", "used")], lines)
 
 
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.1f}"
+def _gib(amount: float) -> str:
+    return f"{amount / GIB:,.1f}"
 
 
 def _parameters(number: int) -> str:
@@ -170,7 +170,7 @@ def _used(result: Estimate) -> str:
 
 
 def _capacity(setup: Setup) -> str:
-    return f"{_gib(setup.device.capacity_bytes).removesuffix('.0')} GiB"
+    return f"{size(setup.device.capacity_bytes).removesuffix('.0')}"
 
 
 def _flag(setting: str, value: int | str | bool) -> str:

@@ -84,6 +84,7 @@ class Estimator(Horizontal):
         assumed = [FIELDS[name].label for name in self._recorded.unknown if name in untouched]
         return [
             *([sentences.measured_sentence(result, peak.allocated, peak.reserved)] if peak else []),
+            *([sentences.FULL_PRECISION] if self._recorded.full_precision else []),
             *sentences.estimate_remarks(result),
             *([sentences.assumed_sentence(assumed)] if assumed else []),
         ]
