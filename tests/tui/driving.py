@@ -25,12 +25,13 @@ def _is_busy(app):
 async def settle(pilot):
     """Wait until no work is left, including the work that finished work starts."""
     async with asyncio.timeout(180):
-        await pilot.pause()
-        while _is_busy(pilot.app):
+        quiet_pauses = 0
+        while quiet_pauses < 2:  # work may end during the first, and its result is drawn only in the second
+            await pilot.pause()
+            quiet_pauses += 1
             while _is_busy(pilot.app):
+                quiet_pauses = 0
                 await asyncio.sleep(0.02)
-            await pilot.pause()  # delivers the result
-            await pilot.pause()  # lays out what it changed, which on a busy machine the first does not reach
 
 
 async def press(pilot, *keys):

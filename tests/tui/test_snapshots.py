@@ -2,10 +2,19 @@
 
 import pytest
 
-from tests.tui.driving import opened, press, screen_text
+from tests.tui.driving import opened, press, screen_text, settle
 from tracelens.tui.screens.run import VIEWS
 
 pytestmark = pytest.mark.anyio
+
+
+async def steady_text(pilot):
+    """The focus and the footer follow a view's content by a few messages."""
+    earlier = None
+    while (text := screen_text(pilot.app)) != earlier:
+        earlier = text
+        await settle(pilot)
+    return text
 
 
 @pytest.mark.parametrize("size", [(80, 24), (120, 40)], ids=["80x24", "120x40"])
@@ -15,5 +24,5 @@ async def test_views(synthetic_pair, size, snapshot, monkeypatch):
     async with opened(before, against=after, size=size) as pilot:
         for digit, title in enumerate(VIEWS, 1):
             await press(pilot, str(digit), *(["x"] if title == "Timeline" else []))
-            lines = (line.rstrip() for line in screen_text(pilot.app).splitlines())
+            lines = (line.rstrip() for line in (await steady_text(pilot)).splitlines())
             assert "\n".join(lines) == snapshot(name=title)

@@ -30,7 +30,7 @@ _FORMATS: dict[Unit, Callable[[float], str]] = {
     "count": lambda number: f"{number:,.1f}".removesuffix(".0"),
     "bandwidth": units.bandwidth,
     "share": units.percent,
-    "tflops": units.tflops,
+    "tflops": lambda rate: f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}",  # the label has the unit, which is wide
 }
 
 
@@ -127,7 +127,7 @@ def _hardware(a: HardwareUse, b: HardwareUse) -> Iterator[Row]:
     if alike and a.mfu and b.mfu:
         yield Row("Hardware", "mfu", "MFU", "share", a.mfu, b.mfu, "higher", note)
     if alike and a.tflops and b.tflops:
-        yield Row("Hardware", "tflops", "achieved", "tflops", a.tflops, b.tflops, "higher", note)
+        yield Row("Hardware", "tflops", "achieved TFLOP/s", "tflops", a.tflops, b.tflops, "higher", note)
     if a.tokens_per_second and b.tokens_per_second:
         rates = round(a.tokens_per_second), round(b.tokens_per_second)
         yield Row("Hardware", "tokens_per_second", "tokens a second", "count", *rates, "higher")

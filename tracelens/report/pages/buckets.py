@@ -9,6 +9,7 @@ from tracelens.analysis import Analysis
 from tracelens.analysis.buckets import Flag
 from tracelens.analysis.costmodel import Fit
 from tracelens.analysis.slowdown import Slowdown
+from tracelens.model.terms import Traffic
 from tracelens.model.units import bus_bandwidth, count, duration, percent, size, transfer
 from tracelens.report import palette
 from tracelens.report.blocks import Page, Paragraph, Warnings, page
@@ -47,6 +48,9 @@ def slowdown_text(slowdown: Slowdown | None) -> str:
 def all_buckets(analysis: Analysis) -> Sheet[Row]:
     buckets = analysis.buckets
     most_exposed, is_sized = max(buckets["exposed"], default=0) or 1, buckets["bus_bandwidth"].count() > 0
+    has_flags = buckets["flags"].list.len().sum() > 0
+    working_axes = buckets.filter(pl.col("traffic") != Traffic.BOOKKEEPING)["axis"].n_unique()
+    axis_spare = 1 if working_axes > 1 else 8  # beside one real axis, it only marks the bookkeeping
     has_micro_batches = buckets["micro_batch"].n_unique() > 1
 
     def phase(row: Row) -> str:
@@ -66,7 +70,8 @@ def all_buckets(analysis: Analysis) -> Sheet[Row]:
         Column("#", lambda row: f"{'!' * bool(row['flags'])}{row['bucket'] + 1:,}", sort="bucket", printed=False),
         len(analysis.typical.kinds) > 1 and Column("step", lambda row: row["step"], spare=4, sort="step"),
         bool(analysis.stages) and Column("stage", lambda row: row["stage"], sort="stage"),
-        buckets["axis"].n_unique() > 1 and Column("axis", lambda row: row["axis"], "text", spare=1, sort="axis"),
+        buckets["axis"].n_unique() > 1
+        and Column("axis", lambda row: row["axis"], "text", spare=axis_spare, sort="axis"),
         Column("kind", lambda row: wording.label(row["kind"]), "text", sort="kind"),
         Column("phase", phase, "text", spare=2, sort="phase"),
         Column("bucket", name, "name", sort="label"),
@@ -79,7 +84,10 @@ def all_buckets(analysis: Analysis) -> Sheet[Row]:
         detail("lead", spare=11),
         Column("exposed", lambda row: duration(row["exposed"]), sort="exposed"),
         Column("cause", lambda row: wording.label(row["cause"] or ""), "remark", spare=5, sort="cause"),
-        Column("flags", lambda row: ", ".join(map(wording.label, row["flags"])), "flag", spare=4, sort="flag_count"),
+        has_flags
+        and Column(
+            "flags", lambda row: ", ".join(map(wording.label, row["flags"])), "flag", spare=4, sort="flag_count"
+        ),
     ]
     return Sheet(
         "Buckets of a typical step",
