@@ -76,4 +76,4 @@ _FSDP2_VARIANTS: tuple[dict[str, Any], ...] = (
 
 _FSDP2, _SIMPLE_FSDP = drawn(42, compiled=False), drawn(8, compiled=True)
 SHAPING = _FSDP2[:14] + _SIMPLE_FSDP[:4]  # the formulas were written with these in view
-HELD_OUT = _FSDP2[14:] + _SIMPLE_FSDP[4:]  # these were first read once the formulas were final
+HELD_OUT = _FSDP2[14:] + _SIMPLE_FSDP[4:]  # these were first read once the formulas were written

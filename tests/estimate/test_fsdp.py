@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 from itertools import accumulate
 from statistics import median
@@ -6,7 +7,10 @@ import pytest
 
 from benchmarks.estimate_accuracy import SEEN, UNFITTED, outcomes_table, peaks_table
 from tracelens.estimate import MODELS, ModelShape, Setup, estimate
-from tracelens.estimate.parts import in_flight
+from tracelens.estimate.moments import moments
+from tracelens.estimate.parts import end_parts, in_flight
+from tracelens.estimate.setup import valid_setup
+from tracelens.estimate.units import backward_units
 
 GIB = 2**30
 BASE = Setup(model=MODELS["llama3.1-8b"], gpus=8)
@@ -155,3 +159,33 @@ def test_saved_activations_are_what_autograd_saves():
         x = x + linear(functional.silu(linear(normed, 704)) * linear(normed, 704), 256)
     measured = sum(saved.values()) - sum(weight.nbytes for weight in weights)
     assert terms(model=shape, seq_len=32, checkpointing="none")["activations"] == pytest.approx(measured, rel=0.005)
+
+
+def test_no_mix_of_settings_gives_a_negative_term_or_less_reserved_than_allocated():
+    chance = random.Random(0)
+    choices = {
+        "model": list(MODELS.values()),
+        "tp": [1, 2],
+        "cp": [1, 2],
+        "pp": [1, 1, 4],
+        "virtual_stages": [1, 2],
+        "ep": [1, 1, 8],
+        "seq_len": [128, 8192],
+        "global_batch": [None, 256],
+        "compile": ["none", "blocks", "whole"],
+        "checkpointing": ["none", "selective", "full"],
+        "loss": ["eager", "chunked", "compiled", "fused"],
+        "bucket_mb": [None, 1, 5000],
+        "prefetch": [0, 1, 3],
+        "reshard_after_forward": [None, True, False],
+        "lora_rank": [None, None, 8],
+        "frozen_layers": [0, 0, 16],
+        "offload": [False, False, True],
+    }
+    drawn = (
+        valid_setup(gpus=64, **{name: chance.choice(values) for name, values in choices.items()}) for _ in range(600)
+    )
+    for setup in filter(None, drawn):
+        for part, stage in zip(end_parts(setup), estimate(setup).stages, strict=True):
+            assert all(min(moment) > -1 for moment in moments(setup, part, backward_units(setup, part))), setup
+            assert 0 < stage.allocated_bytes < stage.total_bytes, setup

@@ -8,6 +8,7 @@ from tracelens.estimate.parts import Part
 from tracelens.estimate.setup import Setup
 from tracelens.estimate.units import Sums, Unit, Units
 from tracelens.estimate.weights import BF16, FP32, Weights
+from tracelens.model.units import MIB
 
 LOSS_CHUNKS = 8
 
@@ -95,13 +96,15 @@ class _Backward:
         complete = max(gradient, FP32 * unit.trained_bucket * unit.repacked)
         yield before._replace(activations=after.activations, unreduced=before.unreduced + complete, backward=residual)
         if self._defers_reduction:  # at the end of the step, while the other units' gradients and parameters wait
-            gathered = after.gathered - BF16 * unit.weights.whole
+            gathered = BF16 * (self.units.all.gathered - unit.weights.whole)
             yield Moment(gathered=gathered, unreduced=FP32 * (self.units.weights.trained + unit.trained_bucket))
             return
         if self._one_graph and unit.kind == "head":  # its reduction starts while its weights are still in use
             after = after._replace(gathered=before.gathered)
         padded = FP32 * unit.trained_bucket if unit.kind == "embedding" and unit.repacked else 0
         packing = complete + padded + FP32 * unit.trained_bucket
+        if unit.repacked and unit.kind == "blocks" and setup.bucket_mb:  # a graph's buckets fill up across units
+            packing = max(packing, 2 * FP32 * min(setup.bucket_mb * MIB / BF16, self.units.all.trained))
         yield after._replace(unreduced=after.unreduced + packing, backward=residual)
 
     @property

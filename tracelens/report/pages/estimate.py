@@ -170,7 +170,7 @@ def _used(result: Estimate) -> str:
 
 
 def _capacity(setup: Setup) -> str:
-    return f"{size(setup.device.capacity_bytes).removesuffix('.0')}"
+    return f"{_gib(setup.device.capacity_bytes).removesuffix('.0')} GiB"
 
 
 def _flag(setting: str, value: int | str | bool) -> str:
