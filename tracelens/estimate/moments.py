@@ -84,6 +84,9 @@ class _Backward:
         elif unit.kind == "blocks":
             # The feed-forward layer's backward comes first, and its last matrix has a gradient by then.
             yield before._replace(unreduced=before.unreduced + self._early_gradient(unit), backward=unit.working)
+            if setup.reshards and not self._one_graph:
+                # A unit is copied out of its all-gather's output. That is the peak only if its weights are frozen.
+                yield before._replace(arriving=before.arriving + BF16 * unit.bucket, unreduced=after.unreduced)
         if self._tied and unit.kind != "blocks":
             if unit.kind == "embedding":  # the table's two gradients are added, and then reduced
                 table = self.units.runs[0][0].weights.trained
