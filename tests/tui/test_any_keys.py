@@ -1,7 +1,8 @@
-"""Every real trace, every view, and seeded random keys, clicks and resizes. Any exception fails the test."""
+"""Every kind of real trace, every view, and seeded random keys, clicks and resizes. Any exception fails the test."""
 
 import os
 import random
+import re
 
 import pytest
 from textual import events
@@ -19,6 +20,8 @@ KEYS = [
 ]
 SIZES = [(80, 24), (120, 40), (200, 55), (61, 17), (20, 6), (1, 1)]
 ROUNDS = int(os.environ.get("TRACELENS_RANDOM_KEYS", 2))  # for each view; set it higher for a longer search
+# To the app, each of these is the same job as one that stays, or differs from it only in how its file is parsed.
+REPEATS = re.compile(r"hook-before|ddp-25mib|reorder|bucket(1|16)(-reorder)?|bucket4|(inf|quote|tab)-.*")
 
 
 async def act(pilot, chance):
@@ -59,12 +62,13 @@ async def wander(run, against, seed):
 
 
 @pytest.mark.parametrize("shelf", ["public", "flavours", "sweep", "invalid-json"])
-async def test_every_real_trace(corpus, shelf, handmade):
+async def test_every_kind_of_real_trace(corpus, diagnosed, shelf, handmade):
     runs = sorted(path for path in (corpus / shelf).iterdir() if path.is_dir() or shelf == "invalid-json")
+    runs = [run for run in runs if not REPEATS.fullmatch(run.name)]
     assert runs
     for run in runs:
         print(run.name)
-        await wander(run, handmade if shelf == "public" else (), f"{run.name} {ROUNDS}")
+        await wander(diagnosed(run), diagnosed(handmade) if shelf == "public" else (), f"{run.name} {ROUNDS}")
 
 
 @pytest.mark.parametrize("seed", range(2))
