@@ -43,7 +43,7 @@ def test_a_wait_that_the_trace_cannot_explain_declines_every_prediction(diagnose
     rank = Drawn().step(1, 0, 100).kernel(10, 20, 1000).kernel(20, 5000, 6000)
     prediction = diagnose(rank).predictor.predict(Edit(bandwidth_scale=2))
     assert (prediction.ratio, prediction.gain) == (None, 0)
-    assert "too short" in prediction.declined
+    assert "67% of the step is unexplained" in prediction.declined  # 4,000 µs of 6,000
 
 
 @pytest.mark.parametrize(("bucket_mb", "prefetch"), [(25, 0), (25, 1), (100, 2), (400, 1)])
