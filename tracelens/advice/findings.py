@@ -13,18 +13,13 @@ from tracelens.analysis.stragglers import NOTABLE, Straggler, worst_first
 from tracelens.model.plan import Plan, StoredPrediction, write_plan
 from tracelens.model.terms import Cause, IdleCause
 from tracelens.schemes import Schemes
-from tracelens.schemes.choice import Search, search
+from tracelens.schemes.choice import Search, gains_enough, search
 from tracelens.schemes.lines import hybrid_mesh
 from tracelens.whatif import Edit, Prediction, Predictor
 from tracelens.whatif.critical_path import CriticalPath, critical_path
 
 Place = tuple[int, int, int]  # rank, start, end
-WORTH_CHANGING = 0.04  # of the step
 NOT_THE_SCHEDULE = (Cause.LATE_PEER, Cause.LATE_LAUNCH)
-
-
-def gains_enough(prediction: Prediction | None) -> bool:
-    return bool(prediction and prediction.gain >= WORTH_CHANGING * prediction.measured)
 
 
 @dataclass(frozen=True, eq=False)

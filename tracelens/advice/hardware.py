@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from tracelens.advice import wording
-from tracelens.advice.findings import WORTH_CHANGING, Findings
+from tracelens.advice.findings import Findings
 from tracelens.advice.recommendation import Recommendation
 from tracelens.model.terms import Cause
 from tracelens.model.units import duration, percent
+from tracelens.schemes.choice import WORTH_CHANGING
 
 MORE_CONNECTIONS = (
     '# Before CUDA starts. Launch scripts often set it to 1.\nos.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"'

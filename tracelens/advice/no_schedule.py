@@ -1,9 +1,10 @@
 """Why no schedule is recommended."""
 
-from tracelens.advice.findings import WORTH_CHANGING, Findings, gains_enough
+from tracelens.advice.findings import Findings
 from tracelens.advice.verdict import exposed_by_axis
 from tracelens.model.terms import Traffic
 from tracelens.model.units import duration, size
+from tracelens.schemes.choice import WORTH_CHANGING, gains_enough
 
 
 def is_tuned(findings: Findings) -> bool:

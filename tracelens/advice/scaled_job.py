@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import exp, hypot, log, log2
 
-from tracelens.advice.findings import Findings, gains_enough
+from tracelens.advice.findings import Findings
 from tracelens.model.terms import Traffic
 from tracelens.schemes import Schemes
-from tracelens.schemes.choice import search
+from tracelens.schemes.choice import gains_enough, search
 from tracelens.schemes.lines import hybrid_mesh
 from tracelens.whatif import Edit, Inapplicable, Prediction
 from tracelens.whatif.predictor import ASSUMED_FABRIC, MODEL_DOUBT

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tracelens.advice.findings import WORTH_CHANGING, Findings
+from tracelens.advice.findings import Findings
 from tracelens.advice.scaled_job import Outcome, ScaledJob
 from tracelens.model.errors import TracelensError
 from tracelens.model.terms import Traffic
+from tracelens.schemes.choice import WORTH_CHANGING
 from tracelens.whatif import Edit, Inapplicable
 from tracelens.whatif.scaled_mesh import Cluster, growing_axis, node_size
 

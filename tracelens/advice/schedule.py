@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracelens.advice import wording
-from tracelens.advice.findings import NOT_THE_SCHEDULE, WORTH_CHANGING, Findings
+from tracelens.advice.findings import NOT_THE_SCHEDULE, Findings
 from tracelens.advice.recommendation import Alternative, Recommendation, RecommendationKind
 from tracelens.advice.verdict import host_share
 from tracelens.analysis.buckets import Flag
 from tracelens.model.terms import Cause, Traffic
 from tracelens.model.units import count, duration, size
+from tracelens.schemes.choice import WORTH_CHANGING
 from tracelens.whatif import Edit, Prediction
 
 WAIT_LATER = (

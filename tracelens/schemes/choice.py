@@ -8,11 +8,12 @@ from tracelens.whatif import Edit, Inapplicable, Prediction
 
 NO_LIMIT = 2**60
 LARGE_STEP = 500  # members
+WORTH_CHANGING = 0.04  # of the step
 
 
 @dataclass(frozen=True)
 class Search:
-    best: Prediction | None = None  # None if nothing could be simulated or applied, or nothing fits
+    best: Prediction | None = None  # None if nothing could be simulated, applied or fitted. A small gain has no range
     portable: Prediction | None = None  # the best of PyTorch's own options, where `best` is exact
     out_of_reach: Prediction | None = None  # a schedule that cannot be applied as things are
     obstacle: str | None = None  # why not
@@ -20,6 +21,10 @@ class Search:
     auto_wrap: Prediction | None = None
     lower_bound: float | None = None  # ns a step that no schedule can beat
     declined: str | None = None
+
+
+def gains_enough(prediction: Prediction | None) -> bool:
+    return bool(prediction and prediction.gain >= WORTH_CHANGING * prediction.measured)
 
 
 def search(schemes: Schemes) -> Search:
@@ -43,7 +48,7 @@ def search(schemes: Schemes) -> Search:
     auto_wrap = predictor.predict(Edit(wrap="auto"), with_range=False)
     return replace(
         result,
-        best=predictor.predict(result.best.edit) if result.best else None,
+        best=predictor.predict(result.best.edit, with_range=gains_enough(result.best)) if result.best else None,
         over_budget=_over_budget(schemes, trials, result.best),
         auto_wrap=None if auto_wrap.declined else auto_wrap,
     )

@@ -1,6 +1,5 @@
 """The job on another number of GPUs."""
 
-from tracelens.advice.findings import WORTH_CHANGING
 from tracelens.advice.scaled_job import Outcome
 from tracelens.advice.scaling import Option, Point, Scaling
 from tracelens.advice.scaling_assumptions import assumptions, chief_assumptions
@@ -12,6 +11,7 @@ from tracelens.report.pages.advice import memory_cost
 from tracelens.report.pages.hardware import change_in_use
 from tracelens.report.pages.run import heading
 from tracelens.report.sheets import Column, Sheet
+from tracelens.schemes.choice import WORTH_CHANGING
 
 
 def scaling_page(scaling: Scaling) -> Page:
