@@ -36,6 +36,7 @@ SHOTS = {
     "timeline": Shot(H100, "2 right right right right w w"),
     "timeline-threads": Shot(H100, f"2 right right right right w w w w enter {'down ' * 7} enter", light=True),
     "critical-path": Shot(H100, "2 p"),
+    "torchtitan": Shot(FIXTURES / "titan-graph-unbucketed", "6", size=(150, 44)),
     "buckets": Shot(FIXTURES / "unbucketed", "3"),
     "ranks": Shot(PUBLIC / "sharded-optimizer-h100-8rank", "4"),
     "memory": Shot(FIXTURES / "memory", "5"),

@@ -27,3 +27,17 @@ WARNING = Mark("warning", "warning", "!", "#e6b422", "#946200")
 MARKS = {mark.name: mark for mark in (COMPUTE, PACKING, EXPOSED, HIDDEN, COPY, IDLE, WARNING)}
 # By the name of the time that each shows. Together they make up a step.
 PARTITION = {"compute": COMPUTE, "exposed_comm": EXPOSED, "exposed_copy": COPY, "idle": IDLE}
+# The host's nested spans alternate between the two.
+HOST = Mark("CPU", "CPU", "█", "#a79ed3", "#6f66a3"), Mark("CPU", "CPU", "█", "#8b81bd", "#857cb8")
+# Of a memory estimate, with two more shades. A term's glyph gives its group where there is no colour.
+TERM_COLOURS = {
+    "parameters": "#0072B2",
+    "gradients": "#56B4E9",
+    "optimizer": "#3390D0",
+    "gathered": "#E69F00",
+    "unreduced": "#D55E00",
+    "activations": "#009E73",
+    "backward": "#6CCFA8",
+    "loss": "#CC79A7",
+    "allocator": "#999999",
+}

@@ -13,8 +13,7 @@ from textual.color import Color
 
 from tracelens.model.intervals import Ints
 from tracelens.model.units import printable
-from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, IDLE, PACKING, Mark
-from tracelens.tui.timeline.lanes import HOST
+from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, HOST, IDLE, PACKING, Mark
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

@@ -15,10 +15,7 @@ from tracelens.analysis import Analysis
 from tracelens.model import units
 from tracelens.model.intervals import Intervals, Ints, ints
 from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Role
-from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, IDLE, PACKING, Mark
-
-# Nested spans alternate between the two.
-HOST = Mark("CPU", "CPU", "█", "#a79ed3", "#6f66a3"), Mark("CPU", "CPU", "█", "#8b81bd", "#857cb8")
+from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, HOST, IDLE, PACKING, Mark
 
 Holds = Literal["work", "collectives", "stretches", "host"]
 Layers = list[tuple[Mark, Intervals]]

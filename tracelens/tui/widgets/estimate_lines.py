@@ -7,21 +7,10 @@ from textual.content import Content
 from tracelens.estimate import SAFE_SHARE, Estimate, Term, Verdict
 from tracelens.model.units import size
 from tracelens.report.pages.estimate import GROUP_MARKS, verdict_sentence
+from tracelens.report.palette import TERM_COLOURS
 from tracelens.tui.widgets.bars import Ink, capacity_ruler, flow, muted, plain, stacked, wrapped
 from tracelens.tui.widgets.canvas import short
 
-# Okabe and Ito's colours, with two more shades. A term's glyph gives its group where there is no colour.
-TERM_COLOURS = {
-    "parameters": "#0072B2",
-    "gradients": "#56B4E9",
-    "optimizer": "#3390D0",
-    "gathered": "#E69F00",
-    "unreduced": "#D55E00",
-    "activations": "#009E73",
-    "backward": "#6CCFA8",
-    "loss": "#CC79A7",
-    "allocator": "#999999",
-}
 _VERDICT_STYLES = {Verdict.FITS: "$success", Verdict.RISKY: "$warning", Verdict.TOO_LARGE: "$error"}
 _WIDTH_FOR_BASES = 120
 
