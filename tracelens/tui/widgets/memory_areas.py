@@ -10,10 +10,10 @@ from tracelens.model import units
 from tracelens.model.intervals import Ints, ints
 from tracelens.model.run import RankTimeline
 from tracelens.model.terms import SAFE_SHARE
+from tracelens.report.palette import TERM_COLOURS
 from tracelens.tui.widgets.area_chart import Areas, Floats
 from tracelens.tui.widgets.bars import Ink
 from tracelens.tui.widgets.canvas import byte_unit
-from tracelens.tui.widgets.estimate_lines import TERM_COLOURS
 from tracelens.tui.widgets.step_areas import phase_spans
 
 ALLOCATED = Ink("allocated", "█", "$compute")
