@@ -110,3 +110,9 @@ def test_the_search_keeps_to_its_budget_and_to_the_lower_bound(synthetic):
     assert tight.best.extra_memory <= 400 * MIB < free.best.extra_memory
     assert free.lower_bound <= free.best.predicted <= min(free.portable.predicted, free.auto_wrap.predicted)
     assert free.best.predicted <= tight.best.predicted * 1.015  # the search also weighs a slower link
+
+
+def test_a_step_that_replays_too_short_is_declined(diagnose):
+    """The device stands still for 480 µs of 6,000, which is too little to suspect missing kernels."""
+    rank = Drawn().step(1, 0, 100).kernel(10, 20, 1000).kernel(20, 1480, 6000)
+    assert "too short" in diagnose(rank).predictor.predict(Edit(bandwidth_scale=2)).declined

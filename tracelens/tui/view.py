@@ -55,6 +55,12 @@ class View(Widget):
         self.diagnosis = diagnosis
         self.analysis = diagnosis.analysis
 
+    @property
+    def expected_size(self) -> tuple[int, int]:
+        """Before the first layout: the terminal, less the margins, the header, the tabs and the keys."""
+        width, height = self.app.size
+        return width - 2, height - 4
+
     def run_slow(
         self, work: Callable[[], T], then: Callable[[T], object], failed: Callable[[str], object] | None = None
     ) -> None:

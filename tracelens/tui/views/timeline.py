@@ -71,10 +71,9 @@ class TimelineView(View):
         yield Horizontal(self._details, self._in_view)
 
     def on_mount(self) -> None:
-        width, height = self.app.size
-        if len(self.timeline.ranks) * _LINES_TO_UNFOLD <= height:
+        if len(self.timeline.ranks) * _LINES_TO_UNFOLD <= self.app.size.height:
             self.timeline.unfolded.update(self.timeline.ranks)
-        self._fit(width - 2, height - 4)  # a jump may come before the first layout
+        self._fit(*self.expected_size)  # a jump may come before the first layout
         self.restyle()
 
     def on_resize(self) -> None:

@@ -23,8 +23,13 @@ def titled(widget: Widget, title: str, subtitle: str = "") -> Widget:
 class ResponsiveView(View):
     """Has the classes -narrow, -wide and -small. A small one shows one of two pages, and is -flipped on the second."""
 
+    def on_mount(self) -> None:
+        self._fit(*self.expected_size)  # Textual can drop the first resize of a widget that is laid out while it mounts
+
     def on_resize(self, event: events.Resize) -> None:
-        width, height = event.size
+        self._fit(*event.size)
+
+    def _fit(self, width: int, height: int) -> None:
         self.set_class(width < NARROW_BELOW, "-narrow")
         self.set_class(width >= WIDE_FROM, "-wide")
         self.set_class(width < NARROW_BELOW or height < SHORT_BELOW, "-small")
