@@ -57,7 +57,7 @@ class View(Widget):
 
     @property
     def expected_size(self) -> tuple[int, int]:
-        """Before the first layout: the terminal, less the margins, the header, the tabs and the keys."""
+        """Known before the first layout too: the terminal, less the margins, the header, the tabs and the keys."""
         width, height = self.app.size
         return width - 2, height - 4
 

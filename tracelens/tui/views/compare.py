@@ -94,7 +94,7 @@ class CompareView(View):
     def on_resize(self) -> None:
         if not (comparison := self._comparison):
             return
-        width, height = self.app.size.width - 2, self.app.size.height - 4
+        width, height = self.expected_size
         self.query_one("#verdict", Drawing).show(lambda room: verdict_lines(comparison, room, height >= _TALL))
         self.query_one("#waterfall").display = width >= _WIDE or not self._flipped
         self.query_one("#figures").display = width >= _WIDE or self._flipped
@@ -103,7 +103,7 @@ class CompareView(View):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "flip":
-            return self._comparison is not None and self.app.size.width - 2 < _WIDE
+            return self._comparison is not None and self.expected_size[0] < _WIDE
         return action != "app.swap" or self._against is not None
 
     def action_flip(self) -> None:
