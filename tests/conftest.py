@@ -16,6 +16,12 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Inductor then builds scalar kernels, which compile much sooner, and does not probe each of the CPU's instruction sets.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+SLOWEST_FILES = ("test_any_keys.py", "test_live.py", "test_run.py", "test_tune.py", "test_torchtitan.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def with_app(body):
     return [
         sys.executable,
         "-c",
-        f"import tracelens.cli as cli\ndef app(prog_name):\n{body}\ncli.app = app\ncli.main()",
+        f"import tracelens.cli as cli\ndef app(prog_name):\n{body}\ncli._narrowed_to = lambda _: app\ncli.main()",
     ]
 
 
