@@ -17,6 +17,7 @@ from tracelens.training.launch.steps import find_model, stepped_parameters
 from tracelens.training.launch.stopwatch import Stopwatch
 
 FIRST_KNOWN_END = 2  # where the first step ended shows only during the second
+PROGRESS_INTERVAL = 0.25  # seconds; a report takes about a millisecond to write
 
 
 class Session:
@@ -25,7 +26,7 @@ class Session:
         self.imposition = Imposition(request.plan, bool(request.capture), self._refuse)
         self._recorder = Recorder(request, self._complain) if request.capture else None
         self._stopwatch = Stopwatch(request.skip, request.timed_steps) if request.timed_steps else None
-        self._began = self._first_step_seconds = 0.0
+        self._began = self._first_step_seconds = self._told = 0.0
         self._steps = 0
 
     def optimizer_made(self) -> None:
@@ -36,6 +37,7 @@ class Session:
         self._report.plan_applied = self.imposition.confirm()
         self._report.steps = 1
         self._tell()
+        atexit.register(self._tell)
 
     def step_ended(self, optimizers: list[Any]) -> None:
         report, request = self._report, self._request
@@ -49,7 +51,9 @@ class Session:
             self._record(self._recorder, optimizers, is_last)
         if is_last and request.stop:
             self._stop()
-        if is_last or not (self._recorder and self._recorder.is_profiling):
+        # A trial tells every step, outside the time that it measures, since `tune` goes by that to see a hang.
+        is_due = self._stopwatch or time.monotonic() - self._told > PROGRESS_INTERVAL
+        if is_last or (is_due and not (self._recorder and self._recorder.is_profiling)):
             report.finished = is_last
             self._tell()
         if self._stopwatch:
@@ -73,7 +77,7 @@ class Session:
         self._tell()
 
     def _tell(self) -> None:
-        report, distributed = self._report, torch.distributed
+        report, distributed, self._told = self._report, torch.distributed, time.monotonic()
         if distributed.is_available() and distributed.is_initialized():
             report.rank, report.world_size = distributed.get_rank(), distributed.get_world_size()
         with suppress(TracelensError):  # on another machine, the launcher's folder may not exist
