@@ -24,12 +24,12 @@ class ResponsiveView(View):
     """Has the classes -narrow, -wide and -small. A small one shows one of two pages, and is -flipped on the second."""
 
     def on_mount(self) -> None:
-        self._fit(*self.expected_size)  # Textual can drop the first resize of a widget that is laid out while it mounts
+        self._set_size_classes(*self.expected_size)  # the first resize can be lost while the view mounts
 
     def on_resize(self, event: events.Resize) -> None:
-        self._fit(*event.size)
+        self._set_size_classes(*event.size)
 
-    def _fit(self, width: int, height: int) -> None:
+    def _set_size_classes(self, width: int, height: int) -> None:
         self.set_class(width < NARROW_BELOW, "-narrow")
         self.set_class(width >= WIDE_FROM, "-wide")
         self.set_class(width < NARROW_BELOW or height < SHORT_BELOW, "-small")
