@@ -15,7 +15,7 @@ demo=$(python -c 'from tracelens.demo import demo_path; print(demo_path())')
 tracelens --version
 tracelens demo | grep -q "exposed communication"
 tracelens summary "$demo" --json | grep -q '"SimpleFSDP"'
-tracelens recommend "$demo" --plan plan.json | grep -q "Bucket at"
+tracelens recommend "$demo" --plan plan.json | grep -q "Bucket and overlap by an exact plan"
 tracelens report "$demo" -o report.html
 tracelens estimate --model llama3.1-8b --gpus 8 | grep -q GiB
 tracelens crosscheck "$demo" 2>&1 | grep -q "pip install"
