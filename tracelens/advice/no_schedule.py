@@ -2,7 +2,7 @@
 
 from tracelens.advice.findings import Findings
 from tracelens.advice.verdict import exposed_by_axis
-from tracelens.model.terms import Traffic
+from tracelens.model.terms import SCHEDULED_TRAFFIC
 from tracelens.model.units import duration, size
 from tracelens.schemes.choice import WORTH_CHANGING, gains_enough
 
@@ -45,7 +45,7 @@ def why_no_schedule(findings: Findings) -> str:
 
 def _on_other_axes(findings: Findings) -> str:
     analysis = findings.analysis
-    unmoved = {axis.name for axis in analysis.axes if axis.traffic not in (Traffic.FSDP, Traffic.HSDP, Traffic.DATA)}
+    unmoved = {axis.name for axis in analysis.axes if axis.traffic not in SCHEDULED_TRAFFIC}
     for axis, time in exposed_by_axis(analysis):
         if axis in unmoved and time >= WORTH_CHANGING * analysis.times.span:
             return f" A schedule moves only parameters and gradients, so the {duration(time)} on {axis} stays exposed."

@@ -1,7 +1,7 @@
 """Causes and flags in plain words, the same on every screen and in every report."""
 
 from tracelens.analysis.buckets import Flag
-from tracelens.model.terms import Cause, IdleCause
+from tracelens.model.terms import Activity, Cause, IdleCause, Kind
 
 CAUSES = {
     Cause.LATE_PEER: "waiting for a rank that arrives late",
@@ -43,3 +43,6 @@ _LABELS = {"gc": "Python GC", "send_recv": "send/recv"}
 def label(term: str) -> str:
     """A cause, flag or kind of collective as a short label."""
     return _LABELS.get(term) or term.replace("_", "-" if term.startswith(("all_", "reduce_s")) else " ")
+
+
+TERM_LABELS = {term.value: label(term) for terms in (Kind, Cause, IdleCause, Activity) for term in terms}

@@ -146,3 +146,6 @@ class Traffic(StrEnum):
     OTHER = "other"
     UNKNOWN = "unknown"
     BOOKKEEPING = "bookkeeping"
+
+
+SCHEDULED_TRAFFIC = (Traffic.FSDP, Traffic.HSDP, Traffic.DATA)  # the axes whose collectives a schedule moves

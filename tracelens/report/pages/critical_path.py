@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracelens.advice import wording
+from tracelens.advice.wording import TERM_LABELS
 from tracelens.analysis.usage import NO_MODULE
 from tracelens.model import units
-from tracelens.model.terms import Activity, Kind
 from tracelens.model.units import duration, percent
 from tracelens.report import palette
 from tracelens.report.blocks import Lead, Page, Part, Partition, Warnings, page
@@ -24,8 +23,7 @@ MARKS = {
         HOST: palette.IDLE,
     }.items()
 }
-_WORDS = {term.value: wording.label(term) for terms in (Kind, Activity) for term in terms}
-_NAME = pl.when(pl.col("kind").is_in([HOST, COMMUNICATION])).then(pl.col("name").replace(_WORDS)).otherwise("name")
+_NAME = pl.when(pl.col("kind").is_in([HOST, COMMUNICATION])).then(pl.col("name").replace(TERM_LABELS)).otherwise("name")
 NOTABLE = 0.02  # of the path
 MEANING = "Only work on the path can shorten the step, and only until another chain of work is the longest."
 

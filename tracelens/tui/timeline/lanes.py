@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracelens.advice import wording
+from tracelens.advice.wording import TERM_LABELS
 from tracelens.analysis import Analysis
 from tracelens.model import units
 from tracelens.model.intervals import Intervals, Ints, ints
-from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Role
+from tracelens.model.terms import Role
 from tracelens.report.palette import COMPUTE, COPY, EXPOSED, HIDDEN, HOST, IDLE, PACKING, Mark
 
 Holds = Literal["work", "collectives", "stretches", "host"]
@@ -24,9 +24,8 @@ _COMMUNICATES = pl.col("role").is_in([Role.COMM, Role.BACKGROUND])
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|autograd::engine::evaluate_function: ")
 _GRAPH = re.compile(r"^## Call CompiledFxGraph .*")
 _INITIALS = {"all-gather": "AG", "reduce-scatter": "RS", "all-reduce": "AR", "all-to-all": "A2A"}
-_WORDS = {term.value: wording.label(term) for terms in (Kind, Cause, IdleCause, Activity) for term in terms}
 _COLLECTIVE_NAME = pl.concat_str(
-    pl.col("kind").cast(pl.String).replace(_WORDS), "module", separator=" ", ignore_nulls=True
+    pl.col("kind").cast(pl.String).replace(TERM_LABELS), "module", separator=" ", ignore_nulls=True
 )
 
 
@@ -105,7 +104,7 @@ def _is_match(spans: pl.DataFrame, query: str) -> NDArray[np.bool_]:
 
 def ranks_matching(analysis: Analysis, query: str) -> set[int]:
     """From the whole run's tables, so that no rank's lanes have to be built."""
-    cause = pl.col("cause").cast(pl.String).replace(_WORDS)
+    cause = pl.col("cause").cast(pl.String).replace(TERM_LABELS)
     tables = (
         analysis.run.work,
         analysis.collectives.select("rank", name=_COLLECTIVE_NAME),
@@ -210,7 +209,7 @@ class RankLanes:
         exposed = self._analysis.stretches.filter(rank=self._rank).drop("rank").with_columns(idle=False)
         idle = self._analysis.idle_stretches(self._rank).with_columns(idle=True)
         spans = pl.concat((stretches.cast({"cause": pl.String}) for stretches in (exposed, idle)), how="diagonal")
-        return Lane("stretches", spans.with_columns(name=pl.col("cause").replace(_WORDS)).sort("start"), [])
+        return Lane("stretches", spans.with_columns(name=pl.col("cause").replace(TERM_LABELS)).sort("start"), [])
 
     def _stream(self, stream: int) -> Lane:
         spans = self.timeline.work.filter(stream=stream)
@@ -222,7 +221,7 @@ class RankLanes:
 
     def _activity(self) -> Lane:
         named = self.timeline.activity.rename({"name": "call"}).sort("start")
-        spans = named.with_columns(name=pl.col("activity").cast(pl.String).replace(_WORDS))
+        spans = named.with_columns(name=pl.col("activity").cast(pl.String).replace(TERM_LABELS))
         return Lane("host", spans, [(HOST[1], Intervals.of(spans))])
 
     def _thread(self, thread: int, depth: int) -> Lane:

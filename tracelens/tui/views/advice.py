@@ -13,7 +13,6 @@ from textual.highlight import highlight
 
 from tracelens.advice.recommendation import Recommendation
 from tracelens.advice.scaling import Scaling
-from tracelens.model.plan import write_plan
 from tracelens.model.units import printable
 from tracelens.report.pages.advice import budget_remark, effect_of, memory_cost, schedule_remark
 from tracelens.tui.screens.scaling import ScalingScreen, cluster_prompt, typed_cluster
@@ -183,12 +182,10 @@ class AdviceView(ResponsiveView):
             self.run_slow(partial(self._write_plan, edit), lambda said: self.notify(printable(said), markup=False))
 
     def _write_plan(self, edit: Edit) -> str:
-        prediction = self.diagnosis.predictor.predict(edit)
-        if reason := self.diagnosis.why_no_plan(prediction):
-            return f"No plan was written: {reason}."
         paths = (Path(f"{PLAN_NAME}{f'-{number}' * (number > 1)}.json").absolute() for number in count(1))
         path = next(path for path in paths if not path.exists() and not path.is_symlink())
-        write_plan(self.diagnosis.plan(edit, prediction), path)
+        if reason := self.diagnosis.save_plan(self.diagnosis.predictor.predict(edit), path):
+            return f"No plan was written: {reason}."
         kept = "" if path.stem == PLAN_NAME else f" {PLAN_NAME}.json was there already, and is unchanged."
         return f"Wrote {path}: {edit.title}.{kept}"
 

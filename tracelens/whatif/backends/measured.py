@@ -12,7 +12,7 @@ from tracelens.analysis.causes import activity
 from tracelens.model.intervals import Intervals, Ints, ints, take
 from tracelens.model.run import RankTimeline
 from tracelens.model.schedule import Operation
-from tracelens.model.terms import REDUCTIONS, Activity, Kind, Phase, Purpose, Traffic
+from tracelens.model.terms import REDUCTIONS, SCHEDULED_TRAFFIC, Activity, Kind, Phase, Purpose, Traffic
 from tracelens.whatif.step_graph import Floats, Point, StepGraph, Transfer
 
 NEVER = 2**62
@@ -83,7 +83,7 @@ def measured_transfer(analysis: Analysis, row: dict[str, Any], duration: float, 
 
 
 def _operation(row: dict[str, Any]) -> Operation | None:
-    if row["traffic"] not in (Traffic.FSDP, Traffic.HSDP, Traffic.DATA):
+    if row["traffic"] not in SCHEDULED_TRAFFIC:
         return None  # such as tensor parallelism's all-reduce of a norm's gradient
     if row["purpose"] == Purpose.PARAMETERS and row["kind"] == Kind.ALL_GATHER:
         return "gather"
