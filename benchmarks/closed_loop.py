@@ -31,11 +31,11 @@ from tracelens import TracelensError
 from tracelens.model.plan import Plan, read_plan, write_plan
 
 TITAN_MODELS = ("titan", "titan-unbucketed")
-DEFAULT_MODELS = ("small", "wide", "titan", "gpt", "mixer")
+DEFAULT_MODELS = ("small", "wide", "titan", "bert", "convnext")
 DEFAULT_RATES = (500.0, 1500.0)
 UNPLANNED, PORTABLE, EXACT = "unplanned", "version 1", "exact"
-WARM_UP_STEPS = 3
-RECORDED_STEPS = 7
+WARM_UP_STEPS = 10  # until then the heap still grows, and its page faults slow every step
+RECORDED_STEPS = 13
 LOSS_TOLERANCE = 1e-5  # relative: another fusion may round differently
 ISSUED = re.compile(r"_c10d_functional::(all_gather|reduce_scatter)")
 COLUMNS = (
@@ -211,7 +211,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=[*SHAPES, *TITAN_MODELS], default=DEFAULT_MODELS, help="to time")
     parser.add_argument("--rates", nargs="+", type=float, default=DEFAULT_RATES, help="in Mbit/s; 0 is loopback")
-    parser.add_argument("--rounds", type=int, default=11, help="timed steps of each plan")
+    parser.add_argument("--rounds", type=int, default=21, help="timed steps of each plan")
     parser.add_argument("--released", type=Path, metavar="CHECKOUT", help="take version 1 plans from this checkout")
     parser.add_argument("--output", type=Path, metavar="FOLDER", help="for traces, plans and times; else a new one")
     options = parser.parse_args()

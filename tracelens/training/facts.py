@@ -11,6 +11,7 @@ import msgspec
 import torch
 from torch._inductor import config as inductor_config
 
+from tracelens.interpreters import cores
 from tracelens.model.graph_record import GraphRecord
 from tracelens.model.plan import Plan, plan_fields
 from tracelens.training import applied
@@ -66,6 +67,8 @@ def run_facts(model: "torch.nn.Module | None", compile_options: Mapping[str, Any
     facts: dict[str, Any] = {
         "version": FACTS_VERSION,
         "torch_version": str(torch.__version__),
+        "cores": cores(),
+        "threads": torch.get_num_threads(),
         "compile_options": _schedule_options(settings),
         "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
     }

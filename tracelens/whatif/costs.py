@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Literal, NamedTuple
@@ -13,6 +13,7 @@ from tracelens.model.terms import Kind
 from tracelens.model.units import KIB
 from tracelens.whatif.backends import Backend
 from tracelens.whatif.edit import Inapplicable
+from tracelens.whatif.shared_cores import SharedCores
 from tracelens.whatif.step_graph import StepGraph, Transfer
 
 Outlook = Literal["worst", "expected", "best"]  # for the gain of an edit
@@ -20,6 +21,7 @@ OUTLOOKS: tuple[Outlook, ...] = ("worst", "expected", "best")
 Lane = tuple[str, Kind]  # an axis and a kind of collective
 
 PROFILER_EVENT = (0.0, 600.0, 3_000.0)  # ns
+SHARED_CORES = (1.5, 1.0, 0.5)  # times their measured costs
 FEWEST_SAMPLES = 8
 LATENCY_BOUND = 256 * KIB  # up to here a latency alone gives a usable time
 LARGEST_CORRECTION = 1.25  # a curve that is further off shows in the replay error
@@ -55,12 +57,22 @@ class Costs:
     corrections: dict[Lane, Correction]
     fits: dict[Lane, Fit]
     replicas: Replicas | None = None
+    shared_cores: SharedCores | None = None
 
     def pick(self, values: tuple[float, float, float]) -> float:
         return values[OUTLOOKS.index(self.outlook)]
 
-    @property
-    def slowdown(self) -> float:
+    @cached_property
+    def _cores(self) -> SharedCores | None:
+        return self.shared_cores and replace(self.shared_cores, scale=self.pick(SHARED_CORES))
+
+    def taken_from_compute(self, payload: float) -> float:
+        return self._cores.taken(payload) if self._cores else 0.0
+
+    def slowdown(self, graph: StepGraph) -> float:
+        """Of compute beside this graph's communication."""
+        if self._cores:  # the kernels' medians, from which the slowdown is measured, do not show interruptions
+            return self._cores.slowdown(graph)
         if not self.analysis.slowdown:
             return self.pick(self.backend.slowdown)
         excess = max(self.analysis.slowdown.ratio - 1, 0)
@@ -89,12 +101,12 @@ class Costs:
         if fit is None or (fit.beta is None and payload > max(2 * fit.sizes[1], LATENCY_BOUND)):
             kind = like.kind.replace("_", "-")
             raise Inapplicable(f"the bandwidth of {kind} on {like.axis} is unknown. Give it with --bandwidth")
-        alone = fit.time(payload)
-        time = fit.queued_time(payload) if queued else alone
-        if self.outlook != "expected" and alone:
-            time *= fit.time_range(payload)[self.outlook == "worst"] / alone
+        time = fit.time(payload) if self.outlook == "expected" else fit.time_range(payload)[self.outlook == "worst"]
         correction = self.corrections.get((like.axis, like.kind), Correction())
-        return correction.latency + correction.factor * time
+        time = correction.latency + correction.factor * time
+        if not queued:
+            return time
+        return max(time, fit.curve.sustained_beta * payload) + (self._cores.delay(payload) if self._cores else 0)
 
     def wake_up(self, like: Transfer) -> float:
         return self.corrections.get((like.axis, like.kind), Correction()).wake_up
@@ -112,7 +124,9 @@ class Costs:
         return 0.0 if not fit else max(transfer.duration - fit.time(transfer.size), 0)
 
 
-def measure_corrections(analysis: Analysis, graphs: Sequence[StepGraph]) -> dict[Lane, Correction]:
+def measure_corrections(
+    analysis: Analysis, graphs: Sequence[StepGraph], cores: SharedCores | None
+) -> dict[Lane, Correction]:
     """The latency comes from small collectives that ran alone, and the factor makes the recorded times add up.
 
     A collective that is awaited at once counts with its slowest rank, since the next one waits for that rank.
@@ -127,6 +141,7 @@ def measure_corrections(analysis: Analysis, graphs: Sequence[StepGraph]) -> dict
             if fit and fit.basis != "given" and transfer.is_modelled:
                 hidden = graph.is_hidden(transfer)
                 recorded = transfer.duration if hidden or transfer.crowded else slowest[transfer.key]
+                recorded -= cores.delay(transfer.size) if cores and hidden else 0
                 curve = fit.queued_time(transfer.size) if hidden else fit.time(transfer.size)
                 samples[transfer.axis, transfer.kind].append(_Sample(transfer, recorded - curve, curve))
     return {lane: _correction(same) for lane, same in samples.items()}

@@ -18,6 +18,7 @@ from tracelens.whatif.step_graph import StepGraph
 from tracelens.whatif.traffic import with_fewer_bytes, with_other_links
 
 LARGEST_PROFILER_SHARE = 0.3
+PROFILED_COLLECTIVE = 250_000  # ns on a CPU, measured with no trainer by benchmarks/profiler_overhead.py
 
 
 @dataclass(frozen=True)
@@ -117,5 +118,8 @@ def _unprofiled(graph: StepGraph, recorded: StepGraph, costs: Costs) -> StepGrap
         return graph
     scale = 1 - min(overhead / busy, LARGEST_PROFILER_SHARE)
     if graph.inline:
-        return replace(graph, runs=graph.runs * scale, overlapped=graph.overlapped * scale)
+        transfers = [transfer.copy() for transfer in graph.transfers]
+        for transfer in transfers:
+            transfer.duration = max(transfer.duration - PROFILED_COLLECTIVE, transfer.duration / 2)
+        return replace(graph, runs=graph.runs * scale, overlapped=graph.overlapped * scale, transfers=transfers)
     return graph.with_host_clock(lambda host: graph.host_start + (host - graph.host_start) * scale)

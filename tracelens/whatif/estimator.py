@@ -19,6 +19,7 @@ SLOWER_LINK = 1.2  # at least; a schedule has to do well on such a link too
 
 class _Cost(NamedTuple):
     at_issue: float
+    taken: float  # from the compute beside it
     at_wait: float
     link: str | None
     expected: float
@@ -48,7 +49,9 @@ class Estimator:
         expected = self._costs.time(source, size, True)
         slow = max(self._slow_costs.time(source, size, True), SLOWER_LINK * expected)
         at_issue = charge.at_issue + source.host_cost * self._host_bound
-        cost = self._loads[load] = _Cost(at_issue, charge.at_wait, source.link, expected, slow)
+        cost = self._loads[load] = _Cost(
+            at_issue, self._costs.taken_from_compute(size), charge.at_wait, source.link, expected, slow
+        )
         return cost
 
     def time(self, steps: Sequence[Step]) -> float:
@@ -58,7 +61,7 @@ class Estimator:
         free: dict[str | None, tuple[float, float]] = {}
         ends: dict[Load, tuple[float, float]] = {}
         for station, _, _, is_wait, load in steps:
-            at_issue, at_wait, link, expected, slow = costs.get(load) or self._cost(load)
+            at_issue, taken, at_wait, link, expected, slow = costs.get(load) or self._cost(load)
             if is_wait:
                 now, (end, slow_end) = times[station] + busy, ends[load]
                 if end - now > stall:
@@ -70,6 +73,7 @@ class Estimator:
                 busy += at_issue
                 now, (end, slow_end) = times[station] + busy, free.get(link, (0.0, 0.0))
                 free[link] = ends[load] = max(end, now + stall) + expected, max(slow_end, now + slow_stall) + slow
+                busy += taken
         return times[-1] + busy + (stall + slow_stall) / 2
 
     def excess_memory(self, steps: Sequence[Step]) -> float:

@@ -17,7 +17,7 @@ from tracelens.whatif.layout import Scheduler
 from tracelens.whatif.prediction import Prediction
 from tracelens.whatif.recording import MOST_STEPS, Recording
 from tracelens.whatif.replay import replay
-from tracelens.whatif.simulate import RankOutcome, Simulation
+from tracelens.whatif.simulate import RankOutcome, Simulation, Slowdown
 from tracelens.whatif.step_graph import StepGraph
 
 MODEL_DOUBT = 0.15  # of a predicted change: what no assumption's range covers
@@ -135,7 +135,7 @@ class Predictor:
                 filled[transfer.link] += costs.bytes_time(transfer, transfer.size)
             busiest = max([busiest, *filled.values()])
             graphs.append(graph.swapped(movable))
-        shortest = max(Simulation(graphs, costs.slowdown).step, busiest)
+        shortest = max(self._simulation(graphs).step, busiest)
         return self._over_a_cycle(shortest / self._time(step, Edit(), "expected", False)[0]) * self.unchanged.measured
 
     def _over_a_cycle(self, ratio: float) -> float:
@@ -165,7 +165,7 @@ class Predictor:
     def timeline(self, edit: Edit) -> RankOutcome:
         """The first rank's typical step under the edit. Raises Inapplicable."""
         graphs = self._editor.edited(self.analysis.typical.step, edit, "expected").graphs
-        return Simulation(graphs, self.recording.costs["expected"].slowdown, edit.on_time).outcome()
+        return self._simulation(graphs, edit.on_time).outcome()
 
     @cached_property
     def unchanged_step(self) -> SimulatedStep:
@@ -179,12 +179,22 @@ class Predictor:
                 graphs = self._editor.edited(step, edit, "expected").graphs
             except Inapplicable:  # in a cycle, an edit may touch only one kind of step
                 graphs = self._editor.edited(step, Edit(), "expected").graphs
-            simulation = Simulation(list(map(adjust, graphs)), self.recording.costs["expected"].slowdown, edit.on_time)
+            simulation = self._simulation(list(map(adjust, graphs)), edit.on_time, step=step)
             outcomes = map(simulation.outcome, range(len(graphs)))
             time += weight * simulation.step
             exposed += weight * fmean((outcome.comm - outcome.compute).length for outcome in outcomes)
             collectives += weight * len(graphs[0].transfers)
         return SimulatedStep(time, exposed, collectives)
+
+    def _simulation(
+        self,
+        graphs: list[StepGraph],
+        on_time: tuple[int, ...] = (),
+        outlook: Outlook = "expected",
+        step: int | None = None,
+    ) -> Simulation:
+        costs = self.recording.costs[outlook]
+        return Simulation(graphs, Slowdown(*map(costs.slowdown, (graphs[0], self.recording.graphs(step)[0]))), on_time)
 
     def _evaluate(self, edit: Edit, outlook: Outlook) -> _Outcome:
         changed = unchanged = collectives = 0.0
@@ -216,6 +226,6 @@ class Predictor:
         searched = replace(edit, bucket_mb=None, reorder=None) if edit.search == "members" else edit
         if (key := (step, searched, outlook, alone)) not in self._times:
             edited = self._editor.edited(step, edit, outlook, alone)
-            time = Simulation(edited.graphs, self.recording.costs[outlook].slowdown, edit.on_time).step
+            time = self._simulation(edited.graphs, edit.on_time, outlook, step).step
             self._times[key] = time, edited.extra_memory, len(edited.graphs[0].transfers)
         return self._times[key]

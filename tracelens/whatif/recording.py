@@ -8,6 +8,7 @@ import polars as pl
 from tracelens.analysis import Analysis
 from tracelens.whatif.backends import Backend, HostEdit, backend_of, read_step
 from tracelens.whatif.costs import OUTLOOKS, Costs, Outlook, measure_corrections
+from tracelens.whatif.shared_cores import shared_cores
 from tracelens.whatif.step_graph import StepGraph
 
 MOST_RANKS = 16
@@ -72,8 +73,9 @@ class Recording:
     @cached_property
     def costs(self) -> dict[Outlook, Costs]:
         graphs = [graph for step in self.weights for graph in self.graphs(step)]
-        corrections = measure_corrections(self.analysis, graphs)
+        cores = shared_cores(self.analysis, graphs)
+        corrections = measure_corrections(self.analysis, graphs, cores)
         return {
-            outlook: Costs(self.analysis, self.backend, outlook, corrections, self.analysis.fits)
+            outlook: Costs(self.analysis, self.backend, outlook, corrections, self.analysis.fits, shared_cores=cores)
             for outlook in OUTLOOKS
         }

@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass, field
 from operator import itemgetter
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,16 @@ from tracelens.whatif.step_graph import Floats, Point, StepGraph, Task
 
 ISSUE, WAIT, SYNC, HOLD, END = range(5)
 NEVER = -np.inf
+
+
+class Slowdown(NamedTuple):
+    """How much longer compute takes beside communication: in the simulated step, and in the recorded one."""
+
+    now: float
+    recorded: float
+
+
+NO_SLOWDOWN = Slowdown(1.0, 1.0)
 
 
 @dataclass(slots=True, eq=False)
@@ -157,12 +167,12 @@ class _Rank:
         parts = self.parts[: len(self.graph.transfers)]
         return Intervals.union([part.start for part in parts], [part.end or 0 for part in parts])
 
-    def stretch(self, slowdown: float) -> Floats:
+    def stretch(self, slowdown: Slowdown) -> Floats:
         """Time that each run of kernels gains or loses because more or less of it is beside communication now."""
         ends = np.array(self.ends)
         beside = self.comm().within(ends - self.work, ends)
         measured = np.diff(np.concatenate(([0.0], np.cumsum(self.graph.overlapped)))[self.cuts])
-        return np.asarray((1 - 1 / slowdown) * (beside - measured))
+        return np.asarray((1 - 1 / slowdown.now) * beside - (1 - 1 / slowdown.recorded) * measured)
 
     def outcome(self, stretch: Floats | float) -> RankOutcome:
         ends = np.array(self.ends)
@@ -211,9 +221,11 @@ class _Tasks:
 
 
 class Simulation:
-    """`slowdown` is how much longer compute takes beside communication. Nobody waits for `excused` ranks."""
+    """Nobody waits for `excused` ranks."""
 
-    def __init__(self, graphs: list[StepGraph], slowdown: float = 1.0, excused: Collection[int] = ()) -> None:
+    def __init__(
+        self, graphs: list[StepGraph], slowdown: Slowdown = NO_SLOWDOWN, excused: Collection[int] = ()
+    ) -> None:
         self._ranks = [_Rank(graph) for graph in graphs]
         self._excused = excused
         self._stretch: list[Floats | float] = [0.0] * len(graphs)
@@ -221,7 +233,7 @@ class Simulation:
         for rank in self._ranks:
             rank.connect(meetings, rank.graph.rank in excused)
         self._run()
-        if slowdown > 1:
+        if slowdown != NO_SLOWDOWN:
             self._stretch = [rank.stretch(slowdown) for rank in self._ranks]
             self._run()
 
