@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
+from msgspec import structs
 
 from tests.drawn import US, Drawn
 from tests.runs import command
@@ -88,7 +89,7 @@ def shortened(graph, segments, on_path):
 
     runs = graph.runs * factors(graph.recorded.stream, "compute", "copy", *["host"] * graph.inline)
     shares = zip(graph.transfers, factors(graph.recorded.transfers, "communication"), strict=True)
-    transfers = [replace(transfer, duration=transfer.duration * share) for transfer, share in shares]
+    transfers = [structs.replace(transfer, duration=transfer.duration * share) for transfer, share in shares]
     return replace(graph, runs=runs, transfers=transfers)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.drawn import US, Drawn
 from tracelens.whatif import Edit
@@ -58,7 +59,7 @@ def test_two_communicators_share_the_link(diagnose):
 def test_the_replay_fails_with_its_waits_erased(fixtures, diagnosed):
     recording = diagnosed(fixtures / "traces" / "unbucketed").predictor.recording
     graphs = [from_the_model(graph, recording.costs["expected"]) for graph in recording.graphs()]
-    erased = [replace(graph, transfers=[replace(t, wait=None) for t in graph.transfers]) for graph in graphs]
+    erased = [replace(graph, transfers=[structs.replace(t, wait=None) for t in graph.transfers]) for graph in graphs]
     assert Simulation(graphs).step == pytest.approx(graphs[0].measured, rel=0.05)
     assert Simulation(erased).step < 0.7 * graphs[0].measured
 

@@ -25,7 +25,8 @@ def recommend_schedule(findings: Findings) -> Iterator[Recommendation]:
         yield _schedule(findings, schedule)
     elif findings.search.declined:
         yield from _unsimulated(findings)
-    if not findings.schemes.usual.hand_written and findings.exposed_by_schedule > 0:
+    most = 1.5 * findings.exposed_by_schedule  # that fewer bytes can gain: their calls and copies go too
+    if not findings.schemes.usual.hand_written and most >= WORTH_CHANGING * findings.analysis.times.span > 0:
         yield from _fewer_bytes(findings, schedule)
 
 
@@ -126,7 +127,7 @@ def _fewer_bytes(findings: Findings, schedule: Prediction | None) -> Iterator[Re
     base, already = (schedule.edit, schedule.gain) if schedule else (Edit(), 0.0)
     for kind, alone, why in _ways_to_send_less(findings):
         rough = findings.predictor.predict(base.merged(alone), with_range=False)
-        if min(rough.gain - already, 1.5 * findings.exposed_by_schedule) < WORTH_CHANGING * rough.measured:
+        if rough.gain - already < WORTH_CHANGING * rough.measured:
             continue
         prediction = findings.predictor.predict(rough.edit)
         gain, (low, high) = prediction.gain - already, prediction.gain_range

@@ -13,11 +13,14 @@ from tracelens.whatif.step_graph import Point, StepGraph, Transfer
 NEXT = 1e-6  # keeps actions that share a point in order
 # For a region and its schedule: how many issues and waits of other collectives precede each action.
 Interleavings = dict[object, list[int]]
+# For a kind of bucket: its time, the time of its bytes, and its charges. Layers and micro-batches repeat a few kinds.
+_Prices = dict[object, tuple[float, float, float, float, float]]
 
 
 def impose(layout: Layout, arrangements: Sequence[Arrangement], costs: Costs, agreed: Interleavings) -> StepGraph:
     """`agreed` is shared by the ranks of one step."""
     runs, removed, added = layout.graph.runs.copy(), [], []
+    prices: _Prices = {}
     moved = {
         source
         for site, arrangement in zip(layout.sites, arrangements, strict=True)
@@ -37,15 +40,16 @@ def impose(layout: Layout, arrangements: Sequence[Arrangement], costs: Costs, ag
         if counts != (first := agreed.setdefault((number, region.signature, len(others), len(points)), counts)):
             points = _interleaved(points, others, first)
         removed += recorded
-        added += _transfers(site, arrangement, points, costs)
+        added += _transfers(site, arrangement, points, costs, prices)
     return replace(layout.graph, runs=runs).swapped(removed, added)
 
 
 def _points(region: Region, schedule: GraphSchedule) -> list[Point]:
     """An action whose place lies before that of an earlier action runs straight after that action."""
-    points, last = [], region.start
+    points, last, point_at = [], region.start, region.point
     for action in schedule.actions:
-        last = max(region.point(action.place), last.shifted(NEXT))
+        point = point_at(action.place)
+        last = point if point[0] > last[0] else max(point, last.shifted(NEXT))
         points.append(last)
     return points
 
@@ -61,14 +65,16 @@ def _interleaved(points: list[Point], others: list[Point], counts: list[int]) ->
     return settled
 
 
-def _transfers(site: Site, arrangement: Arrangement, points: list[Point], costs: Costs) -> list[Transfer]:
+def _transfers(
+    site: Site, arrangement: Arrangement, points: list[Point], costs: Costs, prices: _Prices
+) -> list[Transfer]:
     region, schedule = site.region, arrangement.schedule
     transfers: dict[int, Transfer] = {}
     for index, (action, point) in enumerate(zip(schedule.actions, points, strict=True)):
         bucket = schedule.buckets[action.bucket]
         if action.verb == "issue":
             queued = schedule.actions[index + 1].bucket != action.bucket or points[index + 1][:2] != point[:2]
-            transfer = transfers[action.bucket] = _transfer(site, bucket, queued, costs)
+            transfer = transfers[action.bucket] = _transfer(site, bucket, queued, costs, prices)
             transfer.issue, transfer.launched = point, point.host
             continue
         transfer = transfers[action.bucket]
@@ -82,21 +88,26 @@ def _transfers(site: Site, arrangement: Arrangement, points: list[Point], costs:
     return list(transfers.values())
 
 
-def _transfer(site: Site, bucket: Bucket, queued: bool, costs: Costs) -> Transfer:
-    slots = [site.region.slots[bucket.operation][member] for member in bucket.members]
-    source, size = slots[0].source, sum(slot.size for slot in slots)
-    time = costs.time(source, size, queued)
+def _transfer(site: Site, bucket: Bucket, queued: bool, costs: Costs, prices: _Prices) -> Transfer:
+    region, operation, members = site.region, bucket.operation, bucket.members
+    slots, sizes, names = region.slots[operation], region.sizes[operation], region.names[operation]
+    source, listed = slots[members[0]].source, tuple([sizes[member] for member in members])
+    size, merged = sum(listed), len(members) > 1
+    if (price := prices.get(key := (operation, source.axis, source.kind, source.ranks, size, merged, queued))) is None:
+        at_issue, at_wait, beside = site.overheads.charge(operation, source, size, merged, costs)
+        times = costs.time(source, size, queued), costs.bytes_time(source, size)
+        price = prices[key] = *times, at_issue, at_wait, beside + costs.wake_up(source) * queued
     transfer = source.copy()
-    transfer.key, transfer.row, transfer.payload = (source.key, bucket.members[0]), None, size
-    transfer.members, transfer.names = tuple(slot.size for slot in slots), tuple(slot.name for slot in slots)
-    # Waiting for ranks that are not simulated hides in the recorded durations, and would not go away.
-    transfer.duration = time + sum(costs.hidden_wait(slot.source) * slot.size / slot.source.size for slot in slots)
-    transfer.demand = min(costs.bytes_time(source, size) / max(transfer.duration, 1), 1)
+    duration, moving, transfer.issue_cost, transfer.wait_cost, transfer.lead_in = price
+    if not region.complete:
+        # Waiting for ranks that are not simulated hides in the recorded durations, and would not go away.
+        held = map(slots.__getitem__, members)
+        duration += sum(costs.hidden_wait(slot.source) * slot.size / slot.source.size for slot in held)
+    transfer.key, transfer.row, transfer.payload = (source.key, members[0]), None, size
+    transfer.members, transfer.names = listed, tuple([names[member] for member in members])
+    transfer.duration, transfer.demand = duration, min(moving / max(duration, 1), 1)
     transfer.channel = source.channel or source.group
     transfer.needs, transfer.needs_peers, transfer.blocks_stream, transfer.launch_delay = (), True, False, 0
-    charge = site.overheads.charge(bucket.operation, source, size, len(slots) > 1, costs)
-    transfer.issue_cost, transfer.wait_cost, transfer.lead_in = charge
-    transfer.lead_in += costs.wake_up(source) * queued
     return transfer
 
 

@@ -73,8 +73,9 @@ class Layout:
 
     def extra_memory(self, arrangements: Sequence[Arrangement]) -> int:
         """Bytes by which the step's peak grows; negative where it falls."""
-        peaks = (
-            site.liveness.peak(site.liveness.live(spans_of(site.region, arrangement.schedule)))
-            for site, arrangement in zip(self.sites, arrangements, strict=True)
-        )
-        return round(max([self._outside, *peaks]) - self._peak)
+        peak, lives = self._outside, {}
+        for (region, _, liveness, _), arrangement in zip(self.sites, arrangements, strict=True):
+            if (key := (liveness.shape, id(arrangement))) not in lives:
+                lives[key] = liveness.live(spans_of(region, arrangement.schedule))
+            peak = max(peak, liveness.peak(lives[key]))
+        return round(peak - self._peak)

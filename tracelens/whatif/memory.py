@@ -67,6 +67,8 @@ class Liveness:
         self._recorded = {name: self._live(name, recorded_spans(region, name)) for name in HOLDING}
         self.recorded: Floats = self._recorded["gather"] + self._recorded["reduction"]
         self.rest = self._rest(region.graph, positions)
+        parts = *self._sizes.values(), *self._stations.values(), *self._recorded.values(), self._shards, self._released
+        self.shape = tuple(part.tobytes() for part in parts)  # equal where a schedule keeps the same bytes alive
 
     def _rest(self, graph: StepGraph, positions: Ints) -> Floats:
         """All other memory at each tick. Without memory events it is taken to be the same throughout."""

@@ -1,6 +1,7 @@
 """Compute-stream time around a collective: the call that issues it, and the copies into and out of its bucket."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ class Overheads:
         # Under mixed precision the copy into a bucket is also the cast, which a lone tensor needs as well.
         self._casts = any(transfer.dtype in ("bf16", "fp16") for transfer in sources["gather"])
         unnamed = [t for t in sources["reduction"] if t in self._merged and not self._recorded["reduction"].copy_in]
-        rates = [graph.runs[self._generated_before(transfer)].sum() / transfer.size for transfer in unnamed]
+        rates = [0 if (at := self._generated_before(t)) is None else graph.runs[at] / t.size for t in unnamed]
         slowest = costs.backend.copy[0]
         self._found = float(np.clip(np.median(rates), fastest, slowest)) if rates and np.median(rates) else None
 
@@ -88,12 +89,12 @@ class Overheads:
             copy_out=copy_out if copy_out > fastest_copy / 4 else None,
         )
 
-    def _generated_before(self, transfer: Transfer) -> slice:
+    def _generated_before(self, transfer: Transfer) -> int | None:
         """The generated kernel that comes last before the collective's call."""
         graph, position = self._graph, transfer.issue.position
         while position and graph.owners[position - 1] >= 0:
             position -= 1
-        return slice(position - bool(position and graph.generated[position - 1]), position)
+        return position - 1 if position and graph.generated[position - 1] else None
 
     def _rate(self, costs: Costs) -> float:
         if self._found is None:
@@ -112,17 +113,27 @@ class Overheads:
         at_issue = call * recorded.early
         return Charge(at_issue + copy_in * size, call - at_issue + copy_out * size, recorded.beside * size)
 
+    @cached_property
+    def _hidden_copies(self) -> dict[Transfer, tuple[int, float, float, int | None]]:
+        """For each recorded bucket: its bytes, the shares that unnamed kernels copy in and out, and where."""
+        hidden = {}
+        for transfer in self._merged:
+            if transfer.operation:
+                recorded, (share_in, share_out) = self._recorded[transfer.operation], _copied(transfer)
+                shares = share_in * (recorded.copy_in is None), share_out * (recorded.copy_out is None)
+                hidden[transfer] = transfer.size, *shares, self._generated_before(transfer)
+        return hidden
+
     def remove_unnamed_copies(self, runs: Floats, region: Region, transfers: list[Transfer], costs: Costs) -> None:
         """Take the copies of these recorded buckets out of the generated kernels among which they hide."""
         elsewhere, rate = 0.0, self._rate(costs)
         for transfer in transfers:
-            if transfer in self._merged and transfer.operation:
-                recorded, (share_in, share_out) = self._recorded[transfer.operation], _copied(transfer)
-                copy_in = rate * transfer.size * share_in * (recorded.copy_in is None)
-                kernel = self._generated_before(transfer)
-                taken = min(copy_in, float(runs[kernel].sum()))
-                runs[kernel] -= taken
-                elsewhere += copy_in - taken + rate * transfer.size * share_out * (recorded.copy_out is None)
+            if hidden := self._hidden_copies.get(transfer):
+                size, share_in, share_out, kernel = hidden
+                copy_in = rate * size * share_in
+                if taken := min(copy_in, runs.item(kernel)) if kernel is not None else 0.0:
+                    runs[kernel] -= taken
+                elsewhere += copy_in - taken + rate * size * share_out
         inside = slice(region.start.position, region.end.position)
         if elsewhere and (generated := float(runs[inside] @ self._graph.generated[inside])):
             runs[inside] *= 1 - self._graph.generated[inside] * min(elsewhere / generated, 1)

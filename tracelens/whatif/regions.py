@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
+from msgspec import Struct
+
 from tracelens.model.schedule import OPERATIONS, GraphSchedule, Member, Operation, Place
 from tracelens.timeline.tensors import WIDTHS
 from tracelens.whatif.step_graph import Point, StepGraph, Transfer
@@ -16,8 +18,7 @@ Splitter = Callable[[list[Transfer]], list[tuple[int, ...]]]
 LOOSE_ORDER = 2  # places by which a compiler's order of use may differ from its order of issue
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(Struct, gc=False):
     """One member: a parameter or a gradient."""
 
     size: int
@@ -26,10 +27,6 @@ class Slot:
     packed: bool  # with others
     name: str | None
     replica: int | None = None  # of a reduction: the replica reduction of the same gradient
-
-    @property
-    def elements(self) -> int:
-        return self.size // WIDTHS.get(self.source.dtype or "", 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +41,21 @@ class Region:
     @cached_property
     def signature(self) -> tuple[tuple[int, ...], ...]:
         """Equal for regions that a plan cannot tell apart."""
-        return tuple(tuple(slot.elements for slot in self.slots[operation]) for operation in OPERATIONS)
+        lists = map(self.slots.__getitem__, OPERATIONS)
+        return tuple(tuple([slot.size // WIDTHS.get(slot.source.dtype or "", 1) for slot in slots]) for slots in lists)
+
+    @cached_property
+    def sizes(self) -> dict[Operation, list[int]]:
+        return {operation: [slot.size for slot in slots] for operation, slots in self.slots.items()}
+
+    @cached_property
+    def names(self) -> dict[Operation, list[str | None]]:
+        return {operation: [slot.name for slot in slots] for operation, slots in self.slots.items()}
+
+    @cached_property
+    def complete(self) -> bool:
+        """Whether all ranks of its collectives are simulated."""
+        return all(source.complete for sources in self.sources.values() for source in sources)
 
     @cached_property
     def sources(self) -> dict[Operation, list[Transfer]]:
@@ -53,8 +64,8 @@ class Region:
     @cached_property
     def listing(self) -> GraphSchedule:
         """The members, with no buckets or actions."""
-        lists = (tuple(Member(slot.elements, slot.name) for slot in self.slots[operation]) for operation in OPERATIONS)
-        gathers, reductions, replicas = lists
+        pairs = zip(self.signature, OPERATIONS, strict=True)
+        gathers, reductions, replicas = (tuple(map(Member, elements, self.names[name])) for elements, name in pairs)
         return GraphSchedule(gathers, reductions, replicas)
 
     @cached_property

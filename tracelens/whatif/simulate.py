@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Collection, Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from tracelens.model.intervals import Intervals
 from tracelens.model.terms import POINT_TO_POINT
@@ -29,8 +30,7 @@ class Slowdown(NamedTuple):
 NO_SLOWDOWN = Slowdown(1.0, 1.0)
 
 
-@dataclass(slots=True, eq=False)
-class _Meeting:
+class _Meeting(Struct, eq=False):
     """The parts that start together: one for each rank of a collective, or a lone kernel."""
 
     parts: list["_Part"]
@@ -38,17 +38,16 @@ class _Meeting:
     missing: int = 0  # those that are still to come
 
 
-@dataclass(slots=True, eq=False)
-class _Part:
+class _Part(Struct, eq=False):
     task: Task
     meeting: _Meeting
+    followers: tuple["_Part", ...] = ()
     start: float = NEVER
     excused: bool = False
     shared_link: object = None
     handed_over: float | None = None  # a worker thread's peers wait for this, and not for the channel to be free
     end: float | None = None
     sleeper: "_Rank | None" = None
-    followers: list["_Part"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class _Rank:
         self.contended = contended_links(graph.transfers)
 
         # The kernels before each mark act as one: they end at max(stream + work, host + latest).
-        self.cuts = np.array([0, *(point.position for point, _, _ in self.marks)])
+        self.cuts = np.array([0, *[mark[0][0] for mark in self.marks]])
         elapsed = graph.elapsed
         self.work = np.diff(elapsed[self.cuts])
         slack = np.append(graph.launched + graph.runs - elapsed[1:], NEVER)
@@ -89,61 +88,68 @@ class _Rank:
 
     def connect(self, meetings: dict[object, _Meeting], excused: bool) -> None:
         """Make this rank's parts, and the edges between them."""
-        graph = self.graph
+        graph, parts, by_key, contended = self.graph, self.parts, self.by_key, self.contended
         for task in self.tasks:
-            meeting = meetings.get(task.key) or meetings.setdefault(task.key, _Meeting([]))
-            self.parts.append(part := _Part(task, meeting))
-            if task.link in self.contended and task.demand:
+            if (meeting := meetings.get(task.key)) is None:
+                meeting = meetings[task.key] = _Meeting([])
+            by_key[task.key] = part = _Part(task, meeting)
+            parts.append(part)
+            if contended and task.link in contended and task.demand:
                 part.shared_link = graph.rank, task.link
             meeting.parts.append(part)
             meeting.awaits += 1
-        for part, transfer in zip(self.parts, graph.transfers if excused else (), strict=False):
+        for part, transfer in zip(parts, graph.transfers if excused else (), strict=False):
             part.excused = transfer.kind not in POINT_TO_POINT
-        self.by_key = {part.task.key: part for part in self.parts}
         last: dict[object, _Part] = {}
-        for _, action, index in self.marks:
-            if action == ISSUE:
-                part = self.parts[index]
-                task = part.task
-                for ahead in (last.get(task.channel), *map(self.by_key.get, task.needs)):
-                    if ahead:
-                        ahead.followers.append(part)
-                        part.meeting.awaits += 1
-                if task.channel is not None:
-                    last[task.channel] = part
+        for part in [parts[index] for _, action, index in self.marks if action == ISSUE]:
+            task = part.task
+            before = last.get(task.channel)
+            for ahead in (before, *map(by_key.get, task.needs)) if task.needs else (before,):
+                if ahead is not None:
+                    ahead.followers += (part,)
+                    part.meeting.awaits += 1
+            if task.channel is not None:
+                last[task.channel] = part
 
     def reset(self) -> None:
         busy_until = self.graph.busy_until
         for part in self.parts:
             part.start, part.meeting.missing = busy_until.get(part.task.channel, NEVER), part.meeting.awaits
-            part.handed_over = part.end = part.sleeper = None
+            part.handed_over = part.end = None
 
     def run(self, stretch: Floats | float, tasks: "_Tasks") -> Generator[None]:
-        graph, parts = self.graph, self.parts
+        """This loop and `_Tasks` are most of a search's time, so they compare where a call of `max` would do."""
+        graph, parts, inline, arrive = self.graph, self.parts, self.graph.inline, tasks.arrive
         stream = done = graph.start
-        lag = NEVER if graph.inline else 0.0  # how long syncs have held the host
-        self.ends, self.charged = [], []
+        lag = NEVER if inline else 0.0  # how long syncs have held the host
+        ends, charged = self.ends, self.charged = [], []
         steps = zip(self.marks, (self.work + stretch).tolist(), self.latest.tolist(), strict=True)
         for (point, action, subject), work, latest in steps:
             if work or latest > NEVER:
-                stream = done = max(stream + work, latest + lag)
-            self.ends.append(stream)
+                stream += work
+                if latest + lag > stream:
+                    stream = latest + lag
+                done = stream
+            ends.append(stream)
             if action == ISSUE:
                 part = parts[subject]
                 task = part.task
                 if cost := task.issue_cost:
-                    self.charged.append((stream, stream + cost))
+                    charged.append((stream, stream + cost))
                     stream += cost
-                part.start = max(part.start, max(stream + task.start_delay, task.launched + lag) + task.lead_in)
-                part.handed_over = stream if graph.inline else None
-                tasks.arrive(part.meeting)
+                queued, launched = stream + task.start_delay, task.launched + lag
+                if (start := (launched if launched > queued else queued) + task.lead_in) > part.start:
+                    part.start = start
+                part.handed_over = stream if inline else None
+                arrive([part.meeting])
             elif action == WAIT:
                 part = parts[subject]
-                stream = max(stream, (yield from self._end_of(part)) if part.end is None else part.end)
+                if (end := (yield from self._end_of(part)) if part.end is None else part.end) > stream:
+                    stream = end
                 if cost := part.task.wait_cost:
-                    self.charged.append((stream, stream + cost))
+                    charged.append((stream, stream + cost))
                     stream += cost
-                if part.task.blocks_stream or graph.inline:
+                if inline or part.task.blocks_stream:
                     done = stream
             elif action == SYNC:
                 reached = stream
@@ -165,7 +171,8 @@ class _Rank:
 
     def comm(self) -> Intervals:
         parts = self.parts[: len(self.graph.transfers)]
-        return Intervals.union([part.start for part in parts], [part.end or 0 for part in parts])
+        starts, ends = np.array([part.start for part in parts]), np.array([part.end or 0.0 for part in parts])
+        return Intervals.union(starts, ends)
 
     def stretch(self, slowdown: Slowdown) -> Floats:
         """Time that each run of kernels gains or loses because more or less of it is beside communication now."""
@@ -189,34 +196,40 @@ class _Tasks:
         self.woken = deque(ranks)
         self._links: SharedLinks[_Part] = SharedLinks()
 
-    def arrive(self, *meetings: _Meeting) -> None:
-        stack = list(meetings)
+    def arrive(self, stack: list[_Meeting]) -> None:
         while stack:
             meeting = stack.pop()
             meeting.missing -= 1
             if meeting.missing:
                 continue
-            last = max([part.handed_over or part.start for part in meeting.parts if not part.excused], default=NEVER)
+            last = NEVER
+            for part in meeting.parts:
+                if (arrival := part.handed_over or part.start) > last and not part.excused:
+                    last = arrival
             for part in meeting.parts:
                 task = part.task
-                begins = max(last, part.start) if task.needs_peers else part.start
+                begins = last if last > part.start and task.needs_peers else part.start
                 if part.shared_link:
                     self._links.start(part.shared_link, begins, task.duration, task.demand, part)
                 else:
-                    stack += self._finish(part, begins + task.duration)
+                    self._finish(part, begins + task.duration, stack)
 
-    def _finish(self, part: _Part, end: float) -> list[_Meeting]:
+    def _finish(self, part: _Part, end: float, arrivals: list[_Meeting]) -> None:
         part.end = end
-        if part.sleeper:
+        if part.sleeper is not None:
             self.woken.append(part.sleeper)
+            part.sleeper = None
         for follower in part.followers:
-            follower.start = max(follower.start, end + follower.task.start_delay)
-        return [follower.meeting for follower in part.followers]
+            if (start := end + follower.task.start_delay) > follower.start:
+                follower.start = start
+            arrivals.append(follower.meeting)
 
     def finish_next_shared(self) -> bool:
         """Only while every rank is blocked, since until then an earlier transfer may still join a link."""
         if ended := self._links.next_end():
-            self.arrive(*self._finish(ended[1], ended[0]))
+            arrivals: list[_Meeting] = []
+            self._finish(ended[1], ended[0], arrivals)
+            self.arrive(arrivals)
         return ended is not None
 
 
@@ -236,6 +249,8 @@ class Simulation:
         if slowdown != NO_SLOWDOWN:
             self._stretch = [rank.stretch(slowdown) for rank in self._ranks]
             self._run()
+        for meeting in meetings.values():  # with no cycles left, all of this is freed at once
+            meeting.parts.clear()
 
     def _run(self) -> None:
         for rank in self._ranks:

@@ -3,11 +3,13 @@
 Nothing here is a wait. Host times are on a clock that stands still while the host is blocked.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -27,11 +29,10 @@ class Point(NamedTuple):
     nudge: float = 0.0  # orders points that are in one place
 
     def shifted(self, nudge: float) -> "Point":
-        return Point(self.position, self.host, self.nudge + nudge)
+        return tuple.__new__(Point, (self[0], self[1], self[2] + nudge))  # the class's own constructor is slow
 
 
-@dataclass(kw_only=True, eq=False)
-class Task:
+class Task(msgspec.Struct, kw_only=True, eq=False, gc=False):
     """Work that runs beside the compute stream: a kernel on another stream, or a rank's part in a collective."""
 
     key: object  # equal on all ranks of a collective
@@ -53,13 +54,10 @@ class Task:
     wait_cost: float = 0.0  # and after the wait
 
     def copy(self) -> Self:
-        twin = object.__new__(type(self))  # ten times as fast as copy.copy
-        twin.__dict__ = self.__dict__.copy()
-        return twin
+        return msgspec.structs.replace(self)
 
 
-@dataclass(kw_only=True, eq=False)
-class Transfer(Task):
+class Transfer(Task, kw_only=True):
     """One rank's part in a collective."""
 
     kind: Kind
@@ -152,6 +150,11 @@ class StepGraph:
         """The same, without the time that belongs to collectives."""
         return np.concatenate(([0.0], np.cumsum((self.runs + self.gaps) * (self.owners < 0))))
 
+    @cached_property
+    def _as_lists(self) -> tuple[list[float], list[float]]:
+        """Single values are read from these many times as fast as from the arrays."""
+        return self.computed.tolist(), self.launched.tolist()
+
     def is_hidden(self, transfer: Transfer) -> bool:
         """Whether compute of some length lies between its issue and its wait."""
         wait = transfer.wait.position if transfer.wait else len(self.runs)
@@ -159,13 +162,14 @@ class StepGraph:
 
     def between(self, first: Point, last: Point, share: float) -> Point:
         """The point that lies `share` of the compute from `first` to `last`."""
-        low, high = self.computed[first.position], self.computed[last.position]
-        position = int(self.computed.searchsorted(low + share * (high - low)))
+        computed, launched = self._as_lists
+        low, high = computed[first.position], computed[last.position]
+        position = bisect_left(computed, low + share * (high - low))
         if position <= first.position:
             return first
         if position >= last.position:
             return last
-        return Point(position, min(max(float(self.launched[position - 1]), first.host), last.host))
+        return Point(position, min(max(launched[position - 1], first.host), last.host))
 
     def with_host_clock(self, clock: Callable[[Floats], Floats]) -> "StepGraph":
         """The same step on a host that reaches each of its times at `clock(time)`. Points keep their order."""
@@ -196,10 +200,10 @@ class StepGraph:
             transfers=[*(transfer for transfer in self.transfers if transfer.key not in keys), *added],
             side_work=[task for task in self.side_work if task.row not in rows],
         )
-        changes = [(transfer.launched, -transfer.host_cost) for transfer in removed if transfer.host_cost]
-        changes += [(transfer.launched, transfer.host_cost) for transfer in added if transfer.host_cost]
-        if not changes:
+        times = np.array([transfer.launched for transfer in (*removed, *added)])
+        costs = np.array([-transfer.host_cost for transfer in removed] + [transfer.host_cost for transfer in added])
+        if not costs.any():
             return graph
-        times, costs = np.array(sorted(changes)).T
-        shifts = np.concatenate(([0.0], np.cumsum(costs)))
+        order = np.lexsort((costs, times))
+        times, shifts = times[order], np.concatenate(([0.0], np.cumsum(costs[order])))
         return graph.with_host_clock(lambda host: host + shifts[np.searchsorted(times, host)])

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from tracelens.analysis.link_prior import bus_factor
 from tracelens.model.terms import Kind, Phase, Traffic
 from tracelens.timeline.tensors import WIDTHS
@@ -44,7 +46,7 @@ def with_other_links(graph: StepGraph, edit: Edit, costs: Costs) -> tuple[StepGr
                 "Record with record_shapes=True"
             )
         saved = 1 - 1 / edit.bandwidth_scale
-        quicker = [replace(t, duration=t.duration - _moving_time(t, costs) * saved) for t in graph.transfers]
+        quicker = [structs.replace(t, duration=t.duration - _moving_time(t, costs) * saved) for t in graph.transfers]
         graph = replace(graph, transfers=quicker)
     return graph, kept
 
@@ -76,7 +78,7 @@ def _halved(transfer: Transfer, costs: Costs) -> Transfer:
     fit, half = costs.fit(transfer), transfer.size // 2
     saved = _explained(transfer, costs) * (1 - fit.time(half) / fit.time(transfer.size)) if fit else 0
     members = tuple(size // 2 for size in transfer.members)
-    return replace(transfer, duration=transfer.duration - saved, payload=half, members=members, dtype="bf16")
+    return structs.replace(transfer, duration=transfer.duration - saved, payload=half, members=members, dtype="bf16")
 
 
 def _hybrid(graph: StepGraph, shards: int, costs: Costs) -> tuple[StepGraph, int]:
@@ -101,11 +103,11 @@ def _hybrid(graph: StepGraph, shards: int, costs: Costs) -> tuple[StepGraph, int
             continue
         within = transfer.size * (bus_factor(transfer.kind, shards) or 1) / inner
         duration = transfer.duration - _moving_time(transfer, costs) + within
-        transfers.append(replace(transfer, duration=duration, link="node" if in_node else transfer.link))
+        transfers.append(structs.replace(transfer, duration=duration, link="node" if in_node else transfer.link))
         if transfer.kind is Kind.REDUCE_SCATTER:
             across = transfer.size / shards * (bus_factor(Kind.ALL_REDUCE, ranks // shards) or 1) / outer
             replica = _replica_reduction(graph, transfer, shards)
-            transfers.append(replace(replica, duration=latency + across, demand=across / (latency + across)))
+            transfers.append(structs.replace(replica, duration=latency + across, demand=across / (latency + across)))
     once = [transfer for transfer in scatters if transfer.micro_batch == scatters[0].micro_batch]
     parameters = sum(transfer.size // WIDTHS.get(transfer.dtype or "", 4) for transfer in once)
     return replace(graph, transfers=transfers), int(STATE_BYTES * parameters * (1 / shards - 1 / ranks))
@@ -128,7 +130,7 @@ def _replica_reduction(graph: StepGraph, scatter: Transfer, shards: int) -> Tran
     """The all-reduce of a scatter's result, which is awaited when backward ends. Its time is still to be set."""
     awaited = scatter.wait or scatter.issue
     _, phase_end = graph.phases.get((Phase.BACKWARD, scatter.micro_batch), (awaited, awaited))
-    return replace(
+    return structs.replace(
         scatter,
         key=("replicas", scatter.key),
         row=None,
