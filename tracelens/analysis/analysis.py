@@ -8,7 +8,7 @@ import polars as pl
 
 from tracelens.analysis import buckets, causes, costmodel, memory, mesh, usage
 from tracelens.analysis.calibration import calibration_samples
-from tracelens.analysis.chain import chain_of, chains
+from tracelens.analysis.chain import Chain, chain_of, chains
 from tracelens.analysis.exposure import TIMES, Occupancy, Times
 from tracelens.analysis.hardware_use import HardwareUse, measure_use
 from tracelens.analysis.health import health_notes
@@ -25,6 +25,7 @@ from tracelens.model.intervals import ints
 from tracelens.model.notes import Note
 from tracelens.model.run import KIND, Run
 from tracelens.model.terms import Activity, Cause, IdleCause, Kind, Phase, Purpose, Role
+from tracelens.model.threads import on_threads
 from tracelens.timeline.tensors import whole
 
 SAMPLED_RANKS = 16  # for figures that do not differ between ranks
@@ -160,13 +161,14 @@ class Analysis:
 
     @cached_property
     def _exposed(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        stretches, step_causes, row = [], [], 0
-        for chain in chains(self.run.ranks.values()):
-            count = int(chain.lengths("collectives").sum())
-            exposed = causes.exposed_stretches(chain, self._costed.slice(row, count))
-            stretches.append(chain.by_rank(exposed))
-            step_causes.append(by_step(chain, exposed))
-            row += count
+        costed = self._costed
+
+        def of_chain(chain: Chain) -> tuple[pl.DataFrame, pl.DataFrame]:
+            first = int(costed["rank"].search_sorted(int(chain.ranks[0]), "left"))
+            exposed = causes.exposed_stretches(chain, costed.slice(first, int(chain.lengths("collectives").sum())))
+            return chain.by_rank(exposed), by_step(chain, exposed)
+
+        stretches, step_causes = zip(*on_threads(of_chain, chains(self.run.ranks.values())), strict=True)
         return pl.concat(stretches, rechunk=True), pl.concat(step_causes, rechunk=True)
 
     @property

@@ -12,6 +12,7 @@ from tracelens.analysis.idle import idle_stretches
 from tracelens.model.intervals import Intervals, ints
 from tracelens.model.run import RankTimeline
 from tracelens.model.terms import Activity
+from tracelens.model.threads import on_threads
 
 
 class RankTotals(NamedTuple):
@@ -23,7 +24,7 @@ class RankTotals(NamedTuple):
 
 
 def rank_totals(timelines: Iterable[RankTimeline]) -> RankTotals:
-    return RankTotals(*map(pl.concat, zip(*map(_totals, chains(timelines)), strict=True)))
+    return RankTotals(*map(pl.concat, zip(*on_threads(_totals, chains(timelines)), strict=True)))
 
 
 def _totals(chain: Chain) -> RankTotals:

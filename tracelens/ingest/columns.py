@@ -14,7 +14,15 @@ from tracelens.ingest import fields
 from tracelens.ingest.fields import ABSENT, NO_ARGS, NO_TIME, Args, Event, Integers
 from tracelens.ingest.merged import Processes
 from tracelens.ingest.scanner import Batch
-from tracelens.model.events import ATTENTION_OPS, EVENT_SCHEMA, MEMORY_EVENT_SCHEMA, NAMES_WITH_ARGS, NO_ID, Category
+from tracelens.model.events import (
+    ARGS,
+    ATTENTION_OPS,
+    EVENT_SCHEMA,
+    MEMORY_EVENT_SCHEMA,
+    NAMES_WITH_ARGS,
+    NO_ID,
+    Category,
+)
 
 
 class _Other(IntEnum):
@@ -130,7 +138,7 @@ class Columns:
         self.untimed = len(timed) - int(np.count_nonzero(timed))
         start += base
         end += base
-        args = pl.Series(list(self._args), dtype=pl.String)[pl.Series(columns["args"])]
+        args = pl.Series(list(self._args), dtype=pl.String).cast(ARGS)[pl.Series(columns["args"])]
         frame = pl.DataFrame({**columns, "args": args}, schema=EVENT_SCHEMA)
         return frame.filter(timed) if self.untimed else frame
 
@@ -175,7 +183,7 @@ class Columns:
         shape[matmuls] = [fields.shape_hash(bytes(args[row].input_dims or args[row].old_input_dims)) for row in matmuls]
 
         self._spans.append(
-            ordinal=rows + batch.first,
+            ordinal=(rows + batch.first).astype(np.uint32),
             category=category,
             name_id=name_id.astype(np.uint32),
             pid=self.processes.ids(spans, args),

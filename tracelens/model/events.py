@@ -25,10 +25,11 @@ class Category(IntEnum):
 
 
 NO_ID = -1
+ARGS = pl.Categorical(pl.Categories("event args"))  # apart from the names, so that they are freed with the events
 
 EVENT_SCHEMA = pl.Schema(
     {
-        "ordinal": pl.Int64(),  # finds the event in its file again
+        "ordinal": pl.UInt32(),  # finds the event in its file again
         "category": pl.UInt8(),
         "name_id": pl.UInt32(),  # index into RankEvents.names
         "pid": pl.Int64(),
@@ -39,7 +40,7 @@ EVENT_SCHEMA = pl.Schema(
         "external": pl.Int64(),  # an op's id, which the runtime calls that it makes repeat; NO_ID when absent
         "shape": pl.UInt64(),  # hash of a kernel's grid or the input dims of a product or an attention op, else 0
         "tracks_gradients": pl.Boolean(),  # a forward op that ran with gradients on
-        "args": pl.String(),  # a JSON object of KEPT_ARGS; null on all but a few events
+        "args": ARGS,  # a JSON object of KEPT_ARGS; null on all but a few events
     }
 )
 

@@ -89,7 +89,12 @@ class Intervals:
     def __or__(self, other: "Intervals") -> "Intervals":
         if not len(self) or not len(other):
             return self if len(self) else other
-        return Intervals.union(np.concatenate((self.starts, other.starts)), np.concatenate((self.ends, other.ends)))
+        # Starts and ends can be merged apart: nothing is covered between the nth end and the start after the nth.
+        starts, ends = np.concatenate((self.starts, other.starts)), np.concatenate((self.ends, other.ends))
+        starts.sort(kind="stable")
+        ends.sort(kind="stable")
+        apart = starts[1:] > ends[:-1]
+        return Intervals(starts[np.concatenate(([True], apart))], ends[np.concatenate((apart, [True]))])
 
     def __and__(self, other: "Intervals") -> "Intervals":
         few, many = sorted((self, other), key=len)

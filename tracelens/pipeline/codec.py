@@ -54,5 +54,5 @@ def _info(text: bytes, shared: dict[Any, Any]) -> RankInfo:
 
 def _arrow(table: pl.DataFrame) -> bytes:
     buffer = io.BytesIO()
-    table.write_ipc_stream(buffer, compression="uncompressed")
+    table.write_ipc_stream(buffer, compression="zstd")  # by column, so that no table is held whole as bytes
     return buffer.getvalue()

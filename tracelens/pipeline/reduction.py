@@ -11,6 +11,7 @@ from tracelens.ingest.selection import Candidate
 from tracelens.interpreters import cores
 from tracelens.model.events import Source
 from tracelens.model.run import RankTimeline
+from tracelens.model.threads import on_threads
 from tracelens.model.units import MIB
 from tracelens.pipeline import cache, codec
 from tracelens.pipeline.jobs import Failed, Job, Outcome, run_job
@@ -37,11 +38,12 @@ def reduce_all(traces: Sequence[Candidate], options: Options, meter: Meter, fail
     keys = _cache_keys(traces, options) if options.cache else {}
     done: dict[Source, list[RankTimeline]] = {}
     shared: dict[object, object] = {}
-    for trace in traces:
-        if trace.source in keys and (data := cache.fetch(keys[trace.source])):
-            with suppress(codec.Corrupt):
-                done[trace.source] = codec.unpack(data, shared)
-                meter.add(trace.size)
+    stored = [trace for trace in traces if trace.source in keys]
+    fetched = on_threads(lambda trace: _from_cache(keys[trace.source], shared), stored)
+    for trace, timelines in zip(stored, fetched, strict=True):
+        if timelines:
+            done[trace.source] = timelines
+            meter.add(trace.size)
 
     failed = {}
     if missing := [trace for trace in traces if trace.source not in done]:
@@ -58,6 +60,12 @@ def reduce_all(traces: Sequence[Candidate], options: Options, meter: Meter, fail
     meter.finish()
     failures += [failed[trace.source] for trace in traces if trace.source in failed]
     return [rank for trace in traces for rank in done.get(trace.source, ())]
+
+
+def _from_cache(key: str, shared: dict[object, object]) -> list[RankTimeline] | None:
+    with suppress(codec.Corrupt):
+        return codec.unpack(data, shared) if (data := cache.fetch(key)) else None
+    return None
 
 
 def _cache_keys(traces: Sequence[Candidate], options: Options) -> dict[Source, str]:

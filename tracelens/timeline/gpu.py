@@ -16,7 +16,7 @@ from tracelens.timeline.batches import records_without_kernels, with_batches
 from tracelens.timeline.calls import describe_calls
 from tracelens.timeline.groups import Groups
 from tracelens.timeline.purposes import with_context
-from tracelens.timeline.spans import NONE, Trace, or_null, rows_at
+from tracelens.timeline.spans import NONE, Trace, or_null, rows_at, with_args_as_text
 
 NO_THREAD = -(2**62)
 
@@ -142,7 +142,7 @@ def _has_peers(trace: Trace, anchors: pl.DataFrame) -> np.ndarray:
 
 def main_stream(work: pl.DataFrame) -> int:
     """The stream that computes most."""
-    compute = work.filter(pl.col("role") == Role.COMPUTE)
+    compute = work["stream", "start", "end"].filter(work["role"] == Role.COMPUTE)
     busy = (compute if len(compute) else work).group_by("stream").agg(time=(pl.col("end") - pl.col("start")).sum())
     return int(busy.sort("time", "stream", descending=[True, False])["stream"][0])
 
@@ -168,8 +168,7 @@ def with_launch_order(work: pl.DataFrame) -> pl.DataFrame:
 def collectives(trace: Trace, groups: Groups, work: pl.DataFrame) -> tuple[pl.DataFrame, Ints, pl.DataFrame]:
     """The collectives in issue order, the one that each row of `work` carries, and the calls that launched nothing."""
     comm = (
-        work.with_row_index("row")
-        .filter(pl.col("role") == Role.COMM)
+        with_args_as_text(work.with_row_index("row").filter(pl.col("role") == Role.COMM))
         # A call's kernels and copies are one collective. Outside any call, as in a CUDA graph, each kernel is one.
         .with_columns(call=pl.when(pl.col("call") != NONE).then("call").otherwise(-2 - pl.col("row").cast(pl.Int64)))
     )

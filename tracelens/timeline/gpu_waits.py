@@ -12,7 +12,7 @@ import polars as pl
 
 from tracelens.model.events import Category
 from tracelens.model.intervals import Ints, ints, take
-from tracelens.model.terms import Flavour, Kind, Phase, Role
+from tracelens.model.terms import Flavour, Kind, Phase
 from tracelens.timeline import names, tensors
 from tracelens.timeline.calls import module_of
 from tracelens.timeline.spans import NONE, Trace
@@ -26,7 +26,7 @@ SEARCHED = 64  # pending collectives that are tried against one wait
 class _Waits:
     def __init__(self, trace: Trace, work: pl.DataFrame, table: pl.DataFrame, main_stream: int) -> None:
         self.trace, self.table, self.main_stream = trace, table, main_stream
-        main = work.filter(pl.col("stream") == main_stream)
+        main = work["queued", "start", "end"].filter(work["stream"] == main_stream)
         self.main_queued = np.maximum.accumulate(ints(main["queued"].fill_null(-UNSEEN)))
         self.main_starts, self.main_ends = ints(main["start"]), np.maximum.accumulate(ints(main["end"]))
         self.issued, self.ends = ints(table["queued"].fill_null(-UNSEEN)), ints(table["end"])
@@ -53,7 +53,7 @@ class _Waits:
         syncs = self.trace.of(Category.SYNC).filter(pl.col("tid") == self.main_stream).sort("start")
         if syncs.is_empty():
             return
-        called = dict(self.trace.of(Category.API).select("correlation", "start").rows())
+        called = dict(self.trace.of(Category.API, columns=("correlation", "start")).rows())
         on_stream = defaultdict(list)
         for row, stream in enumerate(self.table["stream"]):
             on_stream[stream].append(row)
@@ -139,8 +139,7 @@ def with_waits(
     trace: Trace, work: pl.DataFrame, table: pl.DataFrame, main_stream: int, flavour: Flavour
 ) -> pl.DataFrame:
     """Add `awaited`, `needed` and `wait_recorded` to the collectives."""
-    relevant_work = work.filter((pl.col("stream") == main_stream) | (pl.col("role") == Role.COMM))
-    waits = _Waits(trace, relevant_work, table, main_stream)
+    waits = _Waits(trace, work, table, main_stream)
     waits.on_main_stream()
     waits.from_sync_events()
     waits.from_fsdp2_labels()

@@ -61,12 +61,12 @@ def integrity_notes(work: pl.DataFrame, unanswered: Ints, lost: Intervals) -> li
                 "Update the GPU's profiling library and record again.",
             )
         )
-    early = work.filter(pl.col("start") < pl.col("launch") - CLOCK_SLACK)
-    if len(early) > 0.01 * len(work):
+    early = int((work["start"] < work["launch"] - CLOCK_SLACK).sum())
+    if early > 0.01 * len(work):
         notes.append(
             Note(
                 "device_clock",
-                f"{units.count(len(early), 'kernel')} start before their launch: the host and device clocks "
+                f"{units.count(early, 'kernel')} start before their launch: the host and device clocks "
                 "disagree, so launch delays are unreliable.",
             )
         )
@@ -77,5 +77,5 @@ def _overruns(work: pl.DataFrame) -> int:
     later_end = pl.col("end").shift(-OVERRUN_KERNELS).over("stream")
     # The kernels of one CUDA graph can be reported on one stream though they ran side by side.
     other_launch = pl.col("correlation").shift(-OVERRUN_KERNELS).over("stream") != pl.col("correlation")
-    computing = work.filter(pl.col("role") != Role.COMM).select("stream", "end", "correlation")
+    computing = work["stream", "end", "correlation"].filter(work["role"] != Role.COMM)
     return len(computing.filter((pl.col("end") > later_end) & other_launch))

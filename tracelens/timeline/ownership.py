@@ -132,5 +132,5 @@ def _with_spans_closed(events: RankEvents, trace: Trace) -> RankEvents:
     late = closing < spans.ends
     if not late.any():
         return events
-    closed = pl.col("ordinal").replace_strict(ints(spans.spans["ordinal"])[late], closing[late], default=pl.col("end"))
+    closed = pl.col("ordinal").replace_strict(spans.spans["ordinal"].filter(late), closing[late], default=pl.col("end"))
     return replace(events, events=events.events.with_columns(end=closed))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -28,7 +29,7 @@ from tracelens.timeline.ownership import with_true_nesting
 from tracelens.timeline.phases import with_phase
 from tracelens.timeline.recorded import graph_templates, read_graphs, with_parameter_names
 from tracelens.timeline.shapes import without_wrong_shapes
-from tracelens.timeline.spans import NONE, Trace, or_null
+from tracelens.timeline.spans import NONE, Trace, or_null, put_ops_last
 from tracelens.timeline.steps import DeviceClock, find_steps
 from tracelens.timeline.structure import find_structure
 
@@ -36,10 +37,12 @@ from tracelens.timeline.structure import find_structure
 def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTimeline:
     """Times stay the file's own until the ranks are joined."""
     _refuse_unknown_device(events)
+    events, device_id = _with_busiest_device(events)
+    put_ops_last(events.events)
     events, trace = with_true_nesting(without_wrong_shapes(events))
     groups, notes = Groups(events.header), list(events.notes)
     on_cpu = not (trace.events["category"] <= Category.MEMSET).any()
-    graphs, device_id, templates = read_graphs(events.header, notes), None, []
+    graphs, templates = read_graphs(events.header, notes), []
     products, recomputing = counted_ops(trace), recomputing_ops(trace)
     if on_cpu:
         main_stream = _training_thread(trace, events)
@@ -50,7 +53,7 @@ def build_rank(events: RankEvents, comm_patterns: Sequence[str] = ()) -> RankTim
     else:
         work = gpu.device_work(trace, comm_patterns)
         unanswered, lost = missing_kernels(trace, work, events.truncated)
-        work, device_id = _busiest_device(work, notes)
+        work = _on_busiest_device(work, device_id, notes)
         work, main_stream = gpu.with_launch_order(work), gpu.main_stream(work)
         collectives, carried, unlaunched = gpu.collectives(trace, groups, work)
         notes += integrity_notes(work, unanswered, lost)
@@ -143,16 +146,21 @@ def _training_thread(trace: Trace, events: RankEvents) -> int:
     return thread
 
 
-def _busiest_device(work: pl.DataFrame, notes: list[Note]) -> tuple[pl.DataFrame, int]:
-    counts = work["pid"].value_counts().sort("count", "pid", descending=[True, False])
-    device = int(counts["pid"][0])
-    if len(counts) == 1:
-        return work, device
-    others = len(work) - counts["count"][0]
+def _with_busiest_device(events: RankEvents) -> tuple[RankEvents, int | None]:
+    """With `on_busiest` in place of `pid`, which nothing else needs and which is large."""
+    pids = events.events["pid"]
+    counts = pids.filter(events.events["category"] <= Category.MEMSET).value_counts()
+    device = counts.sort("count", "pid", descending=[True, False])["pid"][0] if len(counts) else None
+    return replace(events, events=events.events.drop("pid").with_columns(on_busiest=pids.eq_missing(device))), device
+
+
+def _on_busiest_device(work: pl.DataFrame, device: int | None, notes: list[Note]) -> pl.DataFrame:
+    if not (others := len(work) - work["on_busiest"].sum()):
+        return work
     notes.append(
         Note("several_devices", f"Only device {device} is analysed; {others:,} events on others are left out.")
     )
-    return work.filter(pl.col("pid") == device), device
+    return work.filter("on_busiest")
 
 
 def _with_region(collectives: pl.DataFrame, activity: pl.DataFrame, joint: bool) -> pl.DataFrame:

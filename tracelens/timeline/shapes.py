@@ -32,7 +32,7 @@ def without_wrong_shapes(events: RankEvents) -> RankEvents:
     on_host = pl.col("category").is_in([Category.OP.value, Category.ANNOTATION.value])
     checked = np.array([_is_checked(name) for name in events.names])
     named = table["name_id", "args", "tid", "start", "category"].filter(checked[table["name_id"].to_numpy()])
-    with_inputs = named.filter(on_host, pl.col("args").str.contains('"Input type"', literal=True))
+    with_inputs = named.filter(on_host, pl.col("args").cast(pl.String).str.contains('"Input type"', literal=True))
 
     @cache
     def is_impossible(name_id: int, text: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,7 @@ from tracelens.model.events import Category, RankEvents
 from tracelens.model.intervals import Ints, ints, take
 
 NONE = -1
+Rows = NDArray[Any]  # of integers; 32 bits wide where there is one for every op
 
 
 def or_null(rows: Ints) -> pl.Series:
@@ -24,29 +26,57 @@ def rows_at(rows: Ints) -> pl.Series:
     return or_null(rows).cast(pl.UInt32) if rows.min(initial=0) == NONE else pl.Series(rows.astype(np.uint32))
 
 
+def with_args_as_text(events: pl.DataFrame) -> pl.DataFrame:
+    """For a few rows. The whole table holds them as codes, which take a quarter of the memory."""
+    return events.clone().replace_column(events.get_column_index("args"), events["args"].cast(pl.String))
+
+
+def _nesting_order(spans: pl.DataFrame, rows: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """`rows` by thread and start. Of those that start together, the longer comes first."""
+    for column, sign in (("end", -1), ("start", 1), ("tid", 1)):
+        rows = rows[np.argsort(ints(spans[column])[rows] * sign, kind="stable")]
+    return rows
+
+
+def _in_nesting_order(spans: pl.DataFrame) -> bool:
+    tid, start, end = (ints(spans[column]) for column in ("tid", "start", "end"))
+    follows = (start[1:] > start[:-1]) | ((start[1:] == start[:-1]) & (end[1:] <= end[:-1]))
+    return bool(((tid[1:] > tid[:-1]) | ((tid[1:] == tid[:-1]) & follows)).all())
+
+
+def put_ops_last(events: pl.DataFrame) -> None:
+    """Ops are most of a trace. Last and in nesting order, they need no copy to be looked up in.
+
+    The rows are moved in place, a column at a time, for the same reason.
+    """
+    is_op = events["category"].to_numpy() == Category.OP.value
+    others, ops = (np.flatnonzero(chosen).astype(np.uint32) for chosen in (~is_op, is_op))
+    order = pl.Series(np.concatenate((others, _nesting_order(events, ops))))
+    for index in range(events.width):
+        events.replace_column(index, events.to_series(index)[order])
+
+
 class Nest:
     """Spans that nest on their threads. Look-ups give row numbers of `spans`, or NONE."""
 
-    def __init__(self, spans: pl.DataFrame, among: NDArray[np.bool_] | None = None) -> None:
-        """Choosing rows with `among` saves a copy of them."""
-        order = np.arange(len(spans), dtype=np.uint32) if among is None else np.flatnonzero(among).astype(np.uint32)
-        for column, sign in (("end", -1), ("start", 1), ("tid", 1)):
-            order = order[np.argsort(ints(spans[column])[order] * sign, kind="stable")]
-        self.spans = spans[pl.Series(order)]
+    def __init__(self, spans: pl.DataFrame) -> None:
+        if not _in_nesting_order(spans):
+            spans = spans[pl.Series(_nesting_order(spans, np.arange(len(spans), dtype=np.uint32)))]
+        self.spans = spans
         self.tids, self.starts, self.ends = (ints(self.spans[column]) for column in ("tid", "start", "end"))
 
     def __len__(self) -> int:
         return len(self.starts)
 
     @cached_property
-    def parents(self) -> Ints:
-        parents = np.arange(-1, len(self) - 1)
+    def parents(self) -> Rows:
+        parents = np.arange(-1, len(self) - 1, dtype=np.int32)
         parents[1:][self.tids[1:] != self.tids[:-1]] = NONE
         return self._climb(parents, self.ends, parents)
 
     @cached_property
-    def roots(self) -> Ints:
-        roots = np.where(self.parents == NONE, np.arange(len(self)), self.parents)
+    def roots(self) -> Rows:
+        roots = np.where(self.parents == NONE, np.arange(len(self), dtype=np.int32), self.parents)
         while not np.array_equal(higher := roots[roots], roots):
             roots = higher
         return roots
@@ -55,7 +85,7 @@ class Nest:
     def outer(self) -> pl.DataFrame:
         return self.spans[rows_at(np.flatnonzero(self.parents == NONE))]
 
-    def _climb(self, rows: Ints, until: Ints, parents: Ints) -> Ints:
+    def _climb(self, rows: Rows, until: Ints, parents: Rows) -> Rows:
         """Move each of `rows` outwards, in place, to a span that lasts until its time."""
         moving = np.flatnonzero(rows != NONE)
         while len(moving := moving[self.ends[rows[moving]] < until[moving]]):
@@ -77,7 +107,7 @@ class Nest:
         return self.innermost(ints(spans["tid"]), ints(spans["start"]), ints(spans["end"]))
 
     def outermost_around(self, spans: pl.DataFrame) -> Ints:
-        return take(self.roots, self.around(spans), NONE)
+        return ints(take(self.roots, self.around(spans), NONE))
 
     def column(self, name: str, rows: Ints) -> pl.Series:
         """Values of the spans at `rows`; null for NONE."""
@@ -110,7 +140,8 @@ class Trace:
         return np.asarray(self.matches(pattern)[events["name_id"].to_numpy()])
 
     def of(self, *categories: Category, columns: Sequence[str] = ()) -> pl.DataFrame:
-        return (self.events[columns] if columns else self.events).filter(pl.Series(self.is_of(*categories)))
+        chosen = pl.Series(self.is_of(*categories))
+        return self.events[columns].filter(chosen) if columns else with_args_as_text(self.events.filter(chosen))
 
     def is_of(self, *categories: Category) -> NDArray[np.bool_]:
         return np.asarray(reduce(np.logical_or, (self._categories == category.value for category in categories)))
@@ -118,13 +149,17 @@ class Trace:
     def _named(self, pattern: str, among: NDArray[np.bool_]) -> pl.DataFrame:
         names = self.matches(pattern)
         if not names.any():
-            return self.events.slice(0, 0)
-        return self.events[rows_at(self.in_time_order(among & names[self._name_ids]))]
+            return self._no_events
+        return with_args_as_text(self.events[rows_at(self.in_time_order(among & names[self._name_ids]))])
+
+    @cached_property
+    def _no_events(self) -> pl.DataFrame:
+        return with_args_as_text(self.events.clear())
 
     def in_time_order(self, chosen: NDArray[np.bool_]) -> Ints:
         """The chosen rows. Those that start together keep the file's order."""
         rows = np.flatnonzero(chosen)
-        return rows[np.argsort(ints(self.events["start"])[rows], kind="stable")]
+        return rows[np.lexsort((self.events["ordinal"].to_numpy()[rows], ints(self.events["start"])[rows]))]
 
     def host(self, pattern: str) -> pl.DataFrame:
         """Ops and annotations by name, in time order."""
@@ -141,7 +176,9 @@ class Trace:
 
     @cached_property
     def ops(self) -> Nest:
-        return Nest(self.events["tid", "start", "end", "name_id", "shape"], self.is_of(Category.OP))
+        spans, is_op = self.events["tid", "start", "end", "name_id", "shape"], self.is_of(Category.OP)
+        first = len(is_op) - int(np.count_nonzero(is_op))
+        return Nest(spans.slice(first) if is_op[first:].all() else spans.filter(is_op))
 
     @cached_property
     def _labels(self) -> pl.Series:
