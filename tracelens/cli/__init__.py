@@ -80,7 +80,7 @@ def _narrowed_to(words: list[str]) -> typer.Typer:
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, and starting its threads takes time
-    gc.set_threshold(50_000)  # imports and decoding make many objects and no cycles
+    gc.set_threshold(200_000)  # imports, decoding and simulating make many objects and no cycles
     with guarded_output(), unwinding_on_signals():
         try:
             _narrowed_to(sys.argv[1:2])(prog_name="tracelens")

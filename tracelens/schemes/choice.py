@@ -1,10 +1,10 @@
 """The best schedule that a run's schemes offer within the memory budget."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tracelens.schemes.registry import Schemes
 from tracelens.schemes.trials import PLATEAU, Trials
-from tracelens.whatif import Edit, Inapplicable, Prediction
+from tracelens.whatif import Edit, Inapplicable, Prediction, Predictor
 
 NO_LIMIT = 2**60
 LARGE_STEP = 500  # members
@@ -18,9 +18,15 @@ class Search:
     out_of_reach: Prediction | None = None  # a schedule that cannot be applied as things are
     obstacle: str | None = None  # why not
     over_budget: Prediction | None = None  # a clearly better schedule that does not fit
-    auto_wrap: Prediction | None = None
     lower_bound: float | None = None  # ns a step that no schedule can beat
     declined: str | None = None
+    predictor: Predictor | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def auto_wrap(self) -> Prediction | None:
+        """SimpleFSDP's greedy rule. It is only for comparison, so it is simulated when it is asked for."""
+        prediction = self.predictor.predict(Edit(wrap="auto"), with_range=False) if self.predictor else None
+        return None if prediction is None or prediction.declined else prediction
 
 
 def gains_enough(prediction: Prediction | None) -> bool:
@@ -45,12 +51,11 @@ def search(schemes: Schemes) -> Search:
                 result = replace(result, best=prediction, portable=result.best if prediction.exact else None)
     except Inapplicable as reason:
         return Search(declined=str(reason))
-    auto_wrap = predictor.predict(Edit(wrap="auto"), with_range=False)
     return replace(
         result,
         best=predictor.predict(result.best.edit, with_range=gains_enough(result.best)) if result.best else None,
         over_budget=_over_budget(schemes, trials, result.best),
-        auto_wrap=None if auto_wrap.declined else auto_wrap,
+        predictor=predictor,
     )
 
 

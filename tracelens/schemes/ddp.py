@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from tracelens.model.terms import Flavour, Phase
@@ -76,7 +77,7 @@ def _timed_by_copies(region: Region) -> Region:
         for number, member in enumerate(members[:-1] if len(copies) > 1 else (), 1):
             position = int(copies[copied.searchsorted(copied[-1] * number / len(members))])
             point = Point(position + 1, max(float(graph.launched[position]), region.start.host))
-            slots[member] = replace(slots[member], point=min(point, source.issue))
+            slots[member] = msgspec.structs.replace(slots[member], point=min(point, source.issue))
     return replace(region, slots=region.slots | {"reduction": slots})
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 
+import msgspec
+
 from tracelens.model.terms import Flavour, Kind, Phase
 from tracelens.schemes.scheme import Scheme, applying, cap_bytes, grouped, refuse_compiled_settings
 from tracelens.schemes.trials import Trials
@@ -122,9 +124,11 @@ def _from_hooks(region: Region, passes_updates: bool) -> Region:
     late = _movable(region, passes_updates)[::-1]
     total = sum(slot.size for slot in late)
     ready: dict[Transfer, Point] = {
-        slot.source: max(compiled) if compiled else graph.between(start, end, through / total)
+        slot.source: max(compiled) if compiled else graph.between(start, end, [through / total])[0]
         for slot, through in zip(late, accumulate(slot.size for slot in late), strict=True)
     }
-    earlier = [replace(slot, point=min(slot.point, ready.get(slot.source, slot.point))) for slot in slots]
+    earlier = [
+        msgspec.structs.replace(slot, point=min(slot.point, ready.get(slot.source, slot.point))) for slot in slots
+    ]
     first = min(region.start, *(slot.point for slot in earlier))
     return replace(region, slots=region.slots | {"reduction": earlier}, start=first)

@@ -66,10 +66,15 @@ class Editor:
         scheduler = self._scheduler_for(edit)
         edit = scheduler.completed(edit)
         graphs = self._trim(self._recording.analysis.typical.step, edit) if edit.reschedules else []
-        return [
-            [(site.region, _named(self._arrangement(site, edit, scheduler).schedule, site.region)) for site in sites]
-            for sites in (self._layout(graph, scheduler).sites for graph, _ in graphs)
-        ]
+        named: dict[object, GraphSchedule] = {}
+
+        def scheduled(site: Site) -> tuple[Region, GraphSchedule]:
+            region, schedule = site.region, self._arrangement(site, edit, scheduler).schedule
+            if (key := (id(schedule), region.signature, *map(tuple, region.names.values()))) not in named:
+                named[key] = msgspec.structs.replace(region.listing, buckets=schedule.buckets, actions=schedule.actions)
+            return region, named[key]
+
+        return [list(map(scheduled, self._layout(graph, scheduler).sites)) for graph, _ in graphs]
 
     def _trim(self, step: int, edit: Edit) -> list[tuple[StepGraph, int]]:
         fields = ("keep_parameters", "reduce_last_only", "bf16_reduce", "without", "instant_host")
@@ -104,10 +109,6 @@ class Editor:
         return [
             site for graph in (graphs if edit.search else graphs[:1]) for site in self._layout(graph, scheduler).sites
         ]
-
-
-def _named(schedule: GraphSchedule, region: Region) -> GraphSchedule:
-    return msgspec.structs.replace(region.listing, buckets=schedule.buckets, actions=schedule.actions)
 
 
 def _unprofiled(graph: StepGraph, recorded: StepGraph, costs: Costs) -> StepGraph:

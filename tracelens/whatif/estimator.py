@@ -84,12 +84,5 @@ class Estimator:
 
 
 def _stretches(lead: Region, twin: Region) -> np.ndarray:
-    """The twin's time between the lead's stations: compute, and the other axes' collectives that it waits for."""
-    graph = twin.graph
-    blocking = np.zeros(len(graph.computed) + 1)
-    for transfer in graph.transfers:
-        if transfer.operation is None and transfer.wait:
-            cover = graph.computed[transfer.wait.position] - graph.computed[transfer.issue.position]
-            blocking[transfer.wait.position + 1] += max(transfer.duration - cover, 0)
-    passed = graph.computed + np.cumsum(blocking)[:-1]
-    return np.diff(np.maximum.accumulate(passed[[twin.point(place).position for place in lead.places]]))
+    """The twin's time between the lead's stations."""
+    return np.diff(np.maximum.accumulate(twin.graph.unscheduled[[twin.point(place).position for place in lead.places]]))

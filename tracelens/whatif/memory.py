@@ -57,11 +57,11 @@ def recorded_spans(region: Region, operation: Operation) -> list[Span]:
 class Liveness:
     def __init__(self, region: Region, copies: Copies) -> None:
         self._region, self._copies, self._ticks = region, copies, 2 * len(region.places)
-        self._sizes = {name: np.array([slot.size for slot in region.slots[name]], np.float64) for name in HOLDING}
+        self._sizes = {name: np.array(region.sizes[name], np.float64) for name in HOLDING}
         self._stations = {name: ints(region.stations[name]) for name in HOLDING}
         self._shards = np.array([slot.size / slot.source.ranks for slot in region.slots["reduction"]])
         # A gathered parameter is let go once the compute that follows its use has reached the next station.
-        positions = ints([region.point(place).position for place in region.places])
+        positions = ints(region.positions)
         later = np.searchsorted(np.maximum.accumulate(positions), positions[self._stations["gather"]], "right")
         self._released = np.minimum(later, len(region.places) - 1)
         self._recorded = {name: self._live(name, recorded_spans(region, name)) for name in HOLDING}

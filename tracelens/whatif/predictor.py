@@ -1,14 +1,14 @@
 """Predictions for one run: each edit's effect, with its range."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
 from tracelens.model import units
-from tracelens.model.schedule import Schedule
+from tracelens.model.schedule import GraphSchedule, Schedule
 from tracelens.whatif.costs import Outlook
 from tracelens.whatif.description import describe
 from tracelens.whatif.edit import Edit, Inapplicable
@@ -16,6 +16,7 @@ from tracelens.whatif.editor import Editor
 from tracelens.whatif.layout import Scheduler
 from tracelens.whatif.prediction import Prediction
 from tracelens.whatif.recording import MOST_STEPS, Recording
+from tracelens.whatif.regions import Region
 from tracelens.whatif.replay import replay
 from tracelens.whatif.simulate import RankOutcome, Simulation, Slowdown
 from tracelens.whatif.step_graph import StepGraph
@@ -39,6 +40,11 @@ class SimulatedStep(NamedTuple):
     time: float
     exposed: float
     collectives: float
+
+
+def _distinct(scheduled: Iterable[tuple[Region, GraphSchedule]]) -> dict[GraphSchedule, Region]:
+    """Most are the same object, which is far quicker to see than that they are equal."""
+    return dict({id(schedule): (schedule, region) for region, schedule in scheduled}.values())
 
 
 class Predictor:
@@ -75,8 +81,8 @@ class Predictor:
             return base
         outcome = self._evaluate(edit, "expected")
         ranks = self._editor.schedules(edit) if scheduler.completed(edit).reschedules else []
-        graphs = tuple(dict.fromkeys(schedule for regions in ranks for _, schedule in regions))
-        shown = {schedule: region for regions in ranks[:1] for region, schedule in regions}
+        graphs = tuple(_distinct(pair for regions in ranks for pair in regions))
+        shown = _distinct(ranks[0] if ranks else ())
         return replace(
             base,
             edit=edit,

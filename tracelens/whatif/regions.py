@@ -3,10 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
+import numpy as np
 from msgspec import Struct
 
 from tracelens.model.schedule import OPERATIONS, GraphSchedule, Member, Operation, Place
@@ -69,11 +70,16 @@ class Region:
         return GraphSchedule(gathers, reductions, replicas)
 
     @cached_property
+    def _passed(self) -> list[int]:
+        """The members, numbered with gathers before reductions, in the order in which the compute passes them."""
+        points = [slot.point for slot in (*self.slots["gather"], *self.slots["reduction"])]
+        return sorted(range(len(points)), key=points.__getitem__)
+
+    @cached_property
     def places(self) -> list[Place]:
         """In the order in which the compute passes them. A position in this list is a station."""
-        inner = [(slot.point, Place("use", index)) for index, slot in enumerate(self.slots["gather"])]
-        inner += [(slot.point, Place("ready", index)) for index, slot in enumerate(self.slots["reduction"])]
-        return [Place("start"), *(place for _, place in sorted(inner, key=itemgetter(0))), Place("end")]
+        inner = _member_places(len(self.slots["gather"]), len(self.slots["reduction"]))
+        return [Place("start"), *map(inner.__getitem__, self._passed), Place("end")]
 
     @cached_property
     def station_of(self) -> dict[Place, int]:
@@ -82,11 +88,14 @@ class Region:
     @cached_property
     def stations(self) -> dict[Operation, list[int]]:
         """Of each parameter's use, and of each gradient's being ready."""
-        station_of, slots = self.station_of, self.slots
-        return {
-            "gather": [station_of[Place("use", index)] for index in range(len(slots["gather"]))],
-            "reduction": [station_of[Place("ready", index)] for index in range(len(slots["reduction"]))],
-        }
+        stations, gathers = (np.argsort(self._passed) + 1).tolist(), len(self.slots["gather"])
+        return {"gather": stations[:gathers], "reduction": stations[gathers:]}
+
+    @cached_property
+    def positions(self) -> list[int]:
+        """Kernels before each station."""
+        slots = [*self.slots["gather"], *self.slots["reduction"]]
+        return [self.start.position, *[slots[member].point[0] for member in self._passed], self.end.position]
 
     def point(self, place: Place) -> Point:
         if place.member is None:
@@ -96,7 +105,7 @@ class Region:
     @cached_property
     def times(self) -> list[float]:
         """Compute-stream time before each station."""
-        times: list[float] = self.graph.computed[[self.point(place).position for place in self.places]].tolist()
+        times: list[float] = self.graph.computed[self.positions].tolist()
         return times
 
     def nearest_station(self, point: Point, otherwise: int) -> int:
@@ -111,6 +120,11 @@ class Region:
         transfers = [*self.sources["gather"], *self.sources["reduction"]]
         hidden = sum(transfer.size for transfer in transfers if self.graph.is_hidden(transfer))
         return hidden > 0.3 * sum(transfer.size for transfer in transfers)
+
+
+@lru_cache(maxsize=64)
+def _member_places(gathers: int, reductions: int) -> list[Place]:
+    return [Place("use", index) for index in range(gathers)] + [Place("ready", index) for index in range(reductions)]
 
 
 def anchor(transfer: Transfer) -> Point:
@@ -174,12 +188,15 @@ def _spread(graph: StepGraph, slots: list[Slot], gathers: bool, start: Point, en
     spread over the compute between those points, in proportion to their bytes."""
     indices = reversed(range(len(slots))) if gathers else range(len(slots))
     shown = sorted({slots[index].source: index for index in indices}.values())
-    through = [0, *accumulate(slot.size for slot in slots)]
-    marks = [(index, through[index + (not gathers)], slots[index].point) for index in shown]
+    through, shift = [0, *accumulate([slot.size for slot in slots])], int(not gathers)
+    marks = [(index, through[index + shift], slots[index].point) for index in shown]
     for (first, low, since), (last, high, until) in pairwise([(-1, 0, start), *marks, (len(slots), through[-1], end)]):
-        for index in range(first + 1, last):
-            point = graph.between(since, max(since, until), (through[index + (not gathers)] - low) / max(high - low, 1))
-            slots[index].point = (max if gathers else min)(point, slots[index].point)
+        if last <= first + 1:
+            continue
+        shares = [(before - low) / max(high - low, 1) for before in through[first + 1 + shift : last + shift]]
+        for slot, point in zip(slots[first + 1 : last], graph.between(since, max(since, until), shares), strict=True):
+            if point >= slot.point if gathers else point <= slot.point:
+                slot.point = point
 
 
 def _pair(reductions: list[Slot], replicas: list[Slot]) -> list[Slot]:

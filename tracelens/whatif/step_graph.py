@@ -4,7 +4,7 @@ Nothing here is a wait. Host times are on a clock that stands still while the ho
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -151,6 +151,16 @@ class StepGraph:
         return np.concatenate(([0.0], np.cumsum((self.runs + self.gaps) * (self.owners < 0))))
 
     @cached_property
+    def unscheduled(self) -> Floats:
+        """`computed`, with the waits for the collectives that no schedule moves."""
+        blocking = np.zeros(len(self.computed) + 1)
+        for transfer in self.transfers:
+            if transfer.operation is None and transfer.wait:
+                cover = self.computed[transfer.wait.position] - self.computed[transfer.issue.position]
+                blocking[transfer.wait.position + 1] += max(transfer.duration - cover, 0)
+        return self.computed + np.cumsum(blocking)[:-1]
+
+    @cached_property
     def _as_lists(self) -> tuple[list[float], list[float]]:
         """Single values are read from these many times as fast as from the arrays."""
         return self.computed.tolist(), self.launched.tolist()
@@ -160,16 +170,19 @@ class StepGraph:
         wait = transfer.wait.position if transfer.wait else len(self.runs)
         return bool(self.computed[wait] - self.computed[transfer.issue.position] > transfer.duration / 4)
 
-    def between(self, first: Point, last: Point, share: float) -> Point:
-        """The point that lies `share` of the compute from `first` to `last`."""
+    def between(self, first: Point, last: Point, shares: Iterable[float]) -> list[Point]:
+        """The points that lie these shares of the compute from `first` to `last`."""
         computed, launched = self._as_lists
-        low, high = computed[first.position], computed[last.position]
-        position = bisect_left(computed, low + share * (high - low))
-        if position <= first.position:
-            return first
-        if position >= last.position:
-            return last
-        return Point(position, min(max(launched[position - 1], first.host), last.host))
+        (earliest, since, _), (latest, until, _) = first, last
+        low, length, points = computed[earliest], computed[latest] - computed[earliest], []
+        for position in [bisect_left(computed, low + share * length) for share in shares]:
+            if earliest < position < latest:
+                host = launched[position - 1]
+                host = since if host < since else host
+                points.append(tuple.__new__(Point, (position, until if host > until else host, 0.0)))
+            else:
+                points.append(first if position <= earliest else last)
+        return points
 
     def with_host_clock(self, clock: Callable[[Floats], Floats]) -> "StepGraph":
         """The same step on a host that reaches each of its times at `clock(time)`. Points keep their order."""
