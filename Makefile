@@ -5,15 +5,18 @@ BIN := .venv/bin
 LATEST ?= .venv-latest
 FRAMEWORKS ?= .venv-frameworks
 
-.PHONY: run test test-latest record-trainers lint screenshots
+.PHONY: run test check-wheel test-latest record-trainers lint screenshots
 
 run: .venv/.base
 	$(BIN)/tracelens demo
 
 # Tests start many interpreters, which share the bytecode. A file stays on one worker, which builds its fixtures once.
-test: lint
+test: .venv/.dev
+	$(MAKE) -j 2 lint check-wheel
 	$(BIN)/python -m compileall -q tracelens fixtures
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -q
+
+check-wheel: .venv/.dev
 	tests/check_wheel.sh $(BIN)/python
 
 # What runs inside a training job, on torch 2.14.1 with torchtitan 0.4.0.
@@ -37,11 +40,12 @@ lint: .venv/.dev
 	$(BIN)/pip install -q -e .
 	touch $@
 
+# Only the few modules that the tests import are worth compiling, and Python does that when they are first used.
 # torchtitan comes without its dependencies, which include wandb. The dev extra lists those that it needs.
 .venv/.dev: .venv/.base
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e '.[dev]'
-	$(BIN)/pip install -q --no-deps torchtitan==0.3.0
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
+	$(BIN)/pip install -q --no-compile --no-deps torchtitan==0.3.0
 	touch $@
 
 # The file that each of these two rules names is installed last, so a build that fails is tried again.

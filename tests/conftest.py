@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache, partial
@@ -22,6 +23,12 @@ SLOWEST_FILES = ("test_any_keys.py", "test_live.py", "test_run.py", "test_tune.p
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that neither worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+def pytest_collection_finish():
+    """Otherwise every search for cycles goes through all of torch, and the app's tests cause many."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,13 @@ class Findings:
         )
 
     def critical_path(self, step: int | None = None) -> CriticalPath:
-        return critical_path(self.predictor, step)
+        if step not in self._critical_paths:
+            self._critical_paths[step] = critical_path(self.predictor, step)
+        return self._critical_paths[step]
+
+    @cached_property
+    def _critical_paths(self) -> dict[int | None, CriticalPath]:
+        return {}
 
     @cached_property
     def search(self) -> Search:

@@ -14,7 +14,7 @@ from tracelens.model.errors import TracelensError
 SIGNALLED = 128  # plus the signal's number: the status that a shell gives a process that the signal ended
 
 # One character for each, so that tables stay aligned.
-_LOOKALIKES = dict(zip("µ×·→≤≥±−–—…█─│", "ux|><>~---.#-|", strict=True))
+_LOOKALIKES = dict(zip("µ×·→≤≥±−–—…█▓▒░─│", "ux|><>~---.#=:.-|", strict=True))
 
 
 def _lookalikes(error: Any) -> tuple[str, int]:

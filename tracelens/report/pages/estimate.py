@@ -69,7 +69,7 @@ def verdict_sentence(result: Estimate) -> str:
 def estimate_remarks(result: Estimate) -> list[str]:
     setup, remarks = result.setup, []
     if setup.sharding == "fsdp":
-        remarks.append(f"Tensors take up to {size(result.allocated_bytes)} of it.")
+        remarks.append(f"Of the estimate, tensors take up to {size(result.allocated_bytes)}.")
     if setup.ep > 1:
         remarks.append(
             f"The fullest GPU is taken to receive {setup.routing_imbalance:g} times the mean of routed tokens."
