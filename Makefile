@@ -10,10 +10,12 @@ FRAMEWORKS ?= .venv-frameworks
 run: .venv/.base
 	$(BIN)/tracelens demo
 
-# Tests start many interpreters, which share the bytecode. A file stays on one worker, which builds its fixtures once.
+# Tests start many interpreters, which share the bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+# A file stays on one worker, which builds its fixtures once.
 test: .venv/.dev
 	$(MAKE) -j 2 lint check-wheel
-	$(BIN)/python -m compileall -q tracelens fixtures
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -q
 
 check-wheel: .venv/.dev

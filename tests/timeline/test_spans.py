@@ -3,7 +3,8 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracelens.timeline.spans import NONE, Nest
+from tracelens.model.events import Category
+from tracelens.timeline.spans import NONE, Nest, put_ops_last
 
 
 @st.composite
@@ -24,3 +25,12 @@ def test_the_innermost_span_is_the_shortest_that_holds_the_time(first, second):
             )
             assert (None if found == NONE else nest.spans.row(found)) == (around[0] if around else None)
             assert found == NONE or nest.spans.row(nest.roots[found]) == around[-1]
+
+
+def test_ops_go_last_by_thread_and_outermost_first_and_other_events_keep_their_order():
+    op, kernel = Category.OP.value, Category.KERNEL.value
+    rows = [(op, 2, 0, 9), (kernel, 7, 8, 9), (op, 1, 5, 6), (op, 1, 5, 8), (kernel, 7, 1, 2), (op, 1, 0, 3)]
+    events = pl.DataFrame(rows, schema=["category", "tid", "start", "end"], orient="row").with_row_index("ordinal")
+    put_ops_last(events)
+    assert events["ordinal"].to_list() == [1, 4, 5, 3, 2, 0]
+    assert [row[1:] for row in events.sort("ordinal").rows()] == rows

@@ -1,6 +1,7 @@
 import gc
 import gzip
 import json
+import os
 
 import pytest
 
@@ -52,10 +53,12 @@ def test_the_facts_of_the_run_are_stored(tmp_path, monkeypatch, fullgraph):
     assert "private" not in json.dumps(facts)
     assert facts.pop("environment")["NCCL_ALGO"] == 'a "quoted" \\ value'
     assert facts.pop("plan")["bucket_mb"] == 2.5
+    assert 1 <= facts.pop("cores") <= os.cpu_count()
     assert facts == {
         "version": 2,
         "graphs": [],
         "torch_version": torch.__version__,
+        "threads": torch.get_num_threads(),
         "compile_options": {
             "bucket_all_gathers_fx": "only_fsdp",
             "bucket_all_gathers_fx_bucket_size_determinator": 2.5,

@@ -21,7 +21,7 @@ def test_a_kernel_on_another_stream_is_waited_for_too(diagnose, side_ends, step)
         return drawn.collective("all_reduce", 30, 1000, 6000, 50 * MIB, wait=40).kernel(50, 6000, 12_000)
 
     graphs = diagnose(rank(0), rank(1)).predictor.recording.graphs()
-    instant = [replace(graph, transfers=[replace(graph.transfers[0], duration=0)]) for graph in graphs]
+    instant = [replace(graph, transfers=[structs.replace(graph.transfers[0], duration=0)]) for graph in graphs]
     assert Simulation(graphs).step == pytest.approx(12_000 * US)
     assert Simulation(instant).step == pytest.approx(step * US)
 
