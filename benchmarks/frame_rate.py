@@ -22,7 +22,7 @@ from tests.tui.driving import press, settle
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
 from tracelens.model.run import TABLES, TIME_COLUMNS, RankTimeline, Run
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 from tracelens.tui.app import TracelensApp
 from tracelens.tui.timeline.widget import Timeline
 

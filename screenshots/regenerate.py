@@ -14,7 +14,7 @@ from tests.tui.driving import opened, press
 from tests.tui.picture import save_png
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 from tracelens.report import write_report
 
 HERE = Path(__file__).resolve().parent

@@ -9,7 +9,7 @@ from fixtures.synthetic import Job, generate, network
 from tests import trace_text
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 
 JOB = Job(ranks=3, layers=3, steps=3)
 

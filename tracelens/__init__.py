@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         diagnose,
         read_trend,
     )
-    from tracelens.pipeline import load
+    from tracelens.pipeline.loader import load
     from tracelens.training.apply import compile_options
     from tracelens.training.capture import capture
     from tracelens.training.fsdp2 import apply_fsdp2
@@ -61,7 +61,7 @@ _HOMES = {
     "apply_torchtitan": "training.torchtitan",
     "capture": "training.capture",
     "compile_options": "training.apply",
-    "load": "pipeline",
+    "load": "pipeline.loader",
     **dict.fromkeys(
         ("Breakdown", "Comparison", "CriticalPath", "Diagnosis", "Prediction", "Recommendation"), "notebook"
     ),

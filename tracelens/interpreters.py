@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
 MOST_SPARES = 3
 WORTH_A_SPARE = 32 * 2**20  # bytes on disk
+_MOST_FILES = 64  # that are looked at
 
 _START = """
 import gc, sys
@@ -61,10 +62,10 @@ def interpreter(threads: int) -> Interpreter:
 
 
 @contextmanager
-def spares_for(paths: Sequence[str]) -> Iterator[None]:
-    """Start interpreters on idle cores if `paths` look like several large files. Unused ones end with the block."""
+def spares_for(paths: Sequence[str], is_cached: Callable[[str], bool]) -> Iterator[None]:
+    """Start interpreters on idle cores if there are several large files to read. Unused ones end with the block."""
     with suppress(OSError, ValueError):  # the loader says what is wrong
-        sizes = [size for path in paths for size in _sizes(path)]
+        sizes = [os.path.getsize(file) for path in paths[:_MOST_FILES] for file in _files(path) if not is_cached(file)]
         for _ in range(min(cores() - 1, len(sizes) - 1, sum(sizes) // WORTH_A_SPARE, MOST_SPARES)):
             _spares.append(Interpreter(threads=1))
     try:
@@ -76,8 +77,8 @@ def spares_for(paths: Sequence[str]) -> Iterator[None]:
             os.close(spare.replies)
 
 
-def _sizes(path: str) -> list[int]:
+def _files(path: str) -> list[str]:
     if not os.path.isdir(path):
-        return [os.path.getsize(path)]
+        return [path] if os.path.isfile(path) else []
     with os.scandir(path) as entries:
-        return [entry.stat().st_size for entry in islice(entries, 64) if ".json" in entry.name]
+        return [entry.path for entry in islice(entries, _MOST_FILES) if ".json" in entry.name and entry.is_file()]

@@ -12,7 +12,7 @@ from tracelens.estimate import MODELS
 from tracelens.estimate.captured_shape import Parameter, captured_parameters, shape_of
 from tracelens.estimate.recorded import _preset_reducing, recorded_setup
 from tracelens.model.terms import Flavour
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 
 GIB = 2**30
 

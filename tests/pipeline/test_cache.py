@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 from tests.trace_text import same_runs, save, text
 from tracelens import timeline
 from tracelens.cli import app
-from tracelens.pipeline import cache, load
+from tracelens.pipeline import cache
+from tracelens.pipeline.loader import load
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from tracelens.ingest.discovery import discover
 from tracelens.ingest.selection import Candidate
 from tracelens.model.errors import TracelensError
 from tracelens.model.events import Source
-from tracelens.pipeline import load, load_host_spans
+from tracelens.pipeline.loader import load, load_host_spans
 
 HOUR = 3600 * 10**6
 

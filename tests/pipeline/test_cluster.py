@@ -7,7 +7,8 @@ import pytest
 
 from tests.trace_text import same_runs, save, steps, text
 from tracelens.model.errors import TracelensError
-from tracelens.pipeline import cache, cluster, load
+from tracelens.pipeline import cache, cluster
+from tracelens.pipeline.loader import load
 
 distributed = pytest.importorskip("distributed")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}

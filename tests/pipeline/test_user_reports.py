@@ -8,7 +8,7 @@ from tests.trace_text import ALL_GATHER, GEMM, codes, launched, save, span, step
 from tracelens import ingest
 from tracelens.analysis import Analysis
 from tracelens.model.events import Source
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 
 US = 1000
 START = 5_000_000

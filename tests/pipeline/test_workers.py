@@ -7,8 +7,10 @@ import pytest
 
 from tests.trace_text import same_runs, save, steps, text
 from tracelens import interpreters, timeline
+from tracelens.cli.loading import Loading
 from tracelens.model.errors import Cancelled, TracelensError
-from tracelens.pipeline import load, load_host_spans, pool, reduction
+from tracelens.pipeline import pool, reduction
+from tracelens.pipeline.loader import load, load_host_spans
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_this_process_reads_beside_a_worker_that_was_started_early(folder, start
     monkeypatch.setattr(reduction, "_TEXT_FOR_A_WORKER", 1)
     for module in (interpreters, reduction):
         monkeypatch.setattr(module, "cores", lambda: 2)
-    with interpreters.spares_for([str(folder)]):
+    with interpreters.spares_for([str(folder)], lambda path: False):
         assert len(started) == 1
         run = load(folder, cache=False)
     assert [process.poll() is not None for process in started] == [True]
@@ -130,6 +132,18 @@ def test_this_process_reads_beside_a_worker_that_was_started_early(folder, start
 def test_an_early_worker_that_is_not_needed_is_stopped(folder, started, monkeypatch):
     monkeypatch.setattr(interpreters, "WORTH_A_SPARE", 1)
     monkeypatch.setattr(interpreters, "cores", lambda: 2)
-    with interpreters.spares_for([str(folder)]):
+    with interpreters.spares_for([str(folder)], lambda path: False):
         pass
     assert [process.poll() is not None for process in started] == [True]
+
+
+@pytest.mark.parametrize(
+    ("options", "starts"), [({}, False), ({"no_cache": True}, True), ({"comm_patterns": ["my_kernel"]}, True)]
+)
+def test_a_command_starts_a_worker_early_only_for_uncached_files(folder, started, monkeypatch, options, starts):
+    load(folder)
+    monkeypatch.setattr(interpreters, "WORTH_A_SPARE", 1)
+    monkeypatch.setattr(interpreters, "cores", lambda: 2)
+    monkeypatch.chdir(folder.parent)
+    Loading(**options).diagnose([folder.name])
+    assert bool(started) == starts

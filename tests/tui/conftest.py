@@ -6,7 +6,7 @@ from fixtures.synthetic import Job, LateRank, generate
 from tests import trace_text
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 
 
 @pytest.fixture(autouse=True)

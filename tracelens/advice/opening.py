@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 
 Progress = Callable[[int, int], None]
 Opener = Callable[[Sequence[str], Progress, threading.Event | None], Diagnosis]

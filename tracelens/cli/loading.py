@@ -85,8 +85,12 @@ class Loading:
 
     def diagnose(self, paths: Sequence[str]) -> "Diagnosis":
         from tracelens.interpreters import spares_for
+        from tracelens.pipeline import cache
 
-        with spares_for(() if self.scheduler else paths):
+        def is_cached(path: str) -> bool:
+            return not self.no_cache and cache.holds(path, self.comm_patterns or ())
+
+        with spares_for(() if self.scheduler else paths, is_cached):
             return _with_progress(paths, asdict(self))
 
 

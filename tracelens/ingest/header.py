@@ -69,6 +69,8 @@ def _device(position: int, device: Mapping[str, Any]) -> Device:
 
 
 def _count(value: object, limit: int = _LARGEST_WORLD) -> int | None:
+    if type(value) is int:  # every rank's file lists every other rank
+        return value if 0 <= value <= limit else None
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", value, re.ASCII):
         value = int(value)
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= limit:

@@ -3,8 +3,7 @@
 import codecs
 import io
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain
+from itertools import chain, repeat, takewhile
 
 from isal import isal_zlib
 
@@ -12,6 +11,7 @@ from tracelens.model.errors import Cancelled, TracelensError
 from tracelens.model.units import KIB, MIB
 
 BLOCK = 256 * KIB
+_FIRST_BLOCK = 32 * KIB  # finding the ranks of a run reads only the start of each file
 MAX_EXPANSION = 300
 _ANY_EXPANSION_UNTIL = 64 * MIB
 _MAX_LAYERS = 3
@@ -47,7 +47,7 @@ class BlockFile(io.RawIOBase):
 
 def blocks_of(read: Callable[[int], bytes]) -> Blocks:
     try:
-        yield from iter(partial(read, BLOCK), b"")
+        yield from takewhile(len, map(read, chain([_FIRST_BLOCK], repeat(BLOCK))))
     except (TracelensError, Cancelled):
         raise
     except Exception as error:  # each decompressor and archive format has its own

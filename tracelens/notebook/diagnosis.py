@@ -28,7 +28,7 @@ from tracelens.notebook.results import (
     Verdict,
     frame_of,
 )
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 from tracelens.report import documents
 from tracelens.report.blocks import Page
 from tracelens.report.breakdown_document import breakdown_document

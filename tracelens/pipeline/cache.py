@@ -1,4 +1,7 @@
-"""Each file's reduced tables, kept between commands. No fault in the cache may change a result, so all are ignored."""
+"""Each file's reduced tables, kept between commands. No fault in the cache may change a result, so all are ignored.
+
+This imports nothing heavy, since the command line looks here to decide whether to start workers early.
+"""
 
 import os
 import re
@@ -7,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import platformdirs
@@ -55,12 +58,27 @@ def file_identity(path: str) -> str | None:
     return f"{path}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{digest.hexdigest()}"
 
 
-def key(identity: str, member: str | None, options: Sequence[str]) -> str:
-    return blake2b(ascii((code_version(), identity, member, *options)).encode(), digest_size=16).hexdigest()
+@cache
+def _polars_version() -> str:
+    return metadata.version("polars")
+
+
+def key(identity: str, member: str | None, comm_patterns: Sequence[str]) -> str:
+    parts = code_version(), _polars_version(), identity, member, *comm_patterns
+    return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+
+
+def holds(path: str, comm_patterns: Sequence[str]) -> bool:
+    identity = file_identity(os.path.abspath(path))
+    return identity is not None and os.path.exists(_entry(key(identity, None, comm_patterns)))
+
+
+def _entry(key: str) -> Path:
+    return folder() / f"{key}.ranks"
 
 
 def fetch(key: str) -> bytes | None:
-    path = folder() / f"{key}.ranks"
+    path = _entry(key)
     try:
         data = path.read_bytes()
     except OSError:
@@ -73,7 +91,7 @@ def fetch(key: str) -> bytes | None:
 def store(key: str, data: bytes) -> None:
     with suppress(OSError, TracelensError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(folder() / f"{key}.ranks") as file:
+        with atomic_write(_entry(key)) as file:
             file.write(data)
 
 

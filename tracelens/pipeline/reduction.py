@@ -5,8 +5,6 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-import polars as pl
-
 from tracelens.ingest.selection import Candidate
 from tracelens.interpreters import cores
 from tracelens.model.events import Source
@@ -71,7 +69,7 @@ def _from_cache(key: str, shared: dict[object, object]) -> list[RankTimeline] | 
 def _cache_keys(traces: Sequence[Candidate], options: Options) -> dict[Source, str]:
     identities = {path: cache.file_identity(path) for path in {trace.source.path for trace in traces}}
     return {
-        trace.source: cache.key(identity, trace.source.member, (pl.__version__, *options.comm_patterns))
+        trace.source: cache.key(identity, trace.source.member, options.comm_patterns)
         for trace in traces
         if (identity := identities[trace.source.path])
     }

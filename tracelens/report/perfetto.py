@@ -17,7 +17,7 @@ from tracelens.model.files import atomic_write
 from tracelens.model.intervals import ints
 from tracelens.model.terms import Cause, IdleCause, Role
 from tracelens.model.version import __version__
-from tracelens.pipeline import load_host_spans
+from tracelens.pipeline.loader import load_host_spans
 from tracelens.report.lanes import lanes
 from tracelens.report.pages.critical_path import labelled_segments
 from tracelens.report.target import EXPORT_SUFFIXES, checked_target

@@ -14,7 +14,7 @@ from tracelens.analysis import Analysis
 from tracelens.model.errors import TracelensError
 from tracelens.model.plan import read_plan, write_plan
 from tracelens.model.units import count
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 from tracelens.training.launch.protocol import read_reports
 from tracelens.tuning.candidates import Candidate, find_candidates
 from tracelens.tuning.judgement import Judgement

@@ -3,7 +3,7 @@ import pytest
 from fixtures.synthetic import ClockOffset, Job, LateRank, Recompile, TinyBuckets, generate
 from tracelens.advice.diagnosis import Diagnosis
 from tracelens.analysis import Analysis
-from tracelens.pipeline import load
+from tracelens.pipeline.loader import load
 from tracelens.tui.screens.run import RunScreen
 
 

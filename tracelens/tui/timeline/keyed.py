@@ -12,7 +12,7 @@ from tracelens.analysis import Analysis
 from tracelens.model.errors import TracelensError
 from tracelens.model.intervals import Ints, ints
 from tracelens.model.units import printable
-from tracelens.pipeline import load_host_spans
+from tracelens.pipeline.loader import load_host_spans
 from tracelens.tui.threads import run_then
 from tracelens.tui.timeline.canvas import TimeCanvas
 from tracelens.tui.timeline.lanes import Pick, ranks_matching
