@@ -24,7 +24,7 @@ import psutil
 
 import tracelens
 from benchmarks.inputs import Trace, repeat
-from benchmarks.timing import MB, Cost, alternating, measure
+from benchmarks.timing import MB, Cost, alternating, measure, typical
 from fixtures.synthetic import Job, generate
 from tracelens.interpreters import cores
 
@@ -102,14 +102,18 @@ def thousand(bench: Bench) -> Iterator[str]:
 
 
 def dask(bench: Bench) -> Iterator[str]:
-    """Each is run once. The memory is the joining process's, as the workers are not its children."""
+    """The long run is made once, between short ones. The memory is the joining process's: the workers are Dask's."""
     from distributed import LocalCluster
 
     with LocalCluster(
         n_workers=cores(), threads_per_worker=1, dashboard_address=None, env={"POLARS_MAX_THREADS": "1"}
     ) as cluster:
-        # The first run only has the workers import tracelens.
-        _, few, many = (bench.cold(f"small-{n}", "--scheduler", cluster.scheduler_address) for n in (4, 256, 4096))
+        warm_up, short, long = (
+            partial(bench.cold, f"small-{ranks}", "--scheduler", cluster.scheduler_address) for ranks in (4, 256, 4096)
+        )
+        warm_up()  # has the workers import tracelens
+        before, many, after = short(), long(), short()
+    few = typical([before, after])
     ratio = many.seconds / few.seconds
     beside, holds = f"{ratio:.1f} x the time of 256: {few}", ratio <= 16 and many.memory < 4000 * MB
     yield row("`summary`, 4,096 small ranks, cold, on a local Dask cluster", many, beside, "16 x, 4,000 MB", holds)

@@ -27,17 +27,19 @@ class Cost:
         return f"{self.seconds:.2f} s ({self.cpu_seconds:.1f} CPU s), {self.memory / MB:,.0f} MB"
 
 
+def typical(costs: Sequence[Cost]) -> Cost:
+    """The median times and the highest memory."""
+    return Cost(
+        statistics.median(cost.seconds for cost in costs),
+        statistics.median(cost.cpu_seconds for cost in costs),
+        max(cost.memory for cost in costs),
+    )
+
+
 def alternating(rounds: int, *runs: Callable[[], Cost]) -> list[Cost]:
-    """For each of `runs`, the median times and the highest memory. Taking turns spreads a machine's drift over all."""
+    """The typical cost of each of `runs`. Taking turns spreads a machine's drift over all."""
     by_round = [[run() for run in runs] for _ in range(rounds)]
-    return [
-        Cost(
-            statistics.median(cost.seconds for cost in costs),
-            statistics.median(cost.cpu_seconds for cost in costs),
-            max(cost.memory for cost in costs),
-        )
-        for costs in zip(*by_round, strict=True)
-    ]
+    return [typical(costs) for costs in zip(*by_round, strict=True)]
 
 
 def measure(command: Sequence[object], environment: dict[str, str] | None = None) -> Cost:
